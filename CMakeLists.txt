@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.25)
+
+# The C header holds the version.
+file(STRINGS include/treadle/treadle.h version_lines REGEX "^#define TREADLE_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts . version)
+project(treadle VERSION ${version} LANGUAGES C CXX)
+
+option(TREADLE_CUDA "Build the GPU kernels, if nvcc is found" ON)
+option(TREADLE_TESTS "Build the C++ tests" OFF)
+option(TREADLE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${TREADLE_WERROR})
+add_compile_options(
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+# What every source file of the library is compiled with.
+add_library(treadle_settings INTERFACE)
+target_include_directories(treadle_settings INTERFACE include src)
+target_compile_definitions(treadle_settings INTERFACE
+  TREADLE_BUILDING TREADLE_VERSION_STRING="${PROJECT_VERSION}")
+
+# The library with its internals visible, which the C++ tests link too.
+add_library(treadle_internal STATIC)
+target_link_libraries(treadle_internal PUBLIC treadle_settings)
+
+function(treadle_sources)
+  target_sources(treadle_internal PRIVATE ${ARGN})
+endfunction()
+
+include(cmake/cuda.cmake)
+foreach(folder core cpu cuda attention glu hadamard matmul)
+  add_subdirectory(src/${folder})
+endforeach()
+
+add_library(treadle SHARED src/abi/library.cpp)
+add_library(treadle::treadle ALIAS treadle)
+target_link_libraries(treadle PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_internal>")
+target_include_directories(treadle PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+if(LINUX)
+  target_link_options(treadle PRIVATE
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/abi/exports.map LINKER:--no-undefined)
+endif()
+
+if(TREADLE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,68 @@
+# Finds nvcc and defines treadle_cuda_sources() and treadle_sm90_sources(), which do nothing in a
+# CPU-only build.
+
+if(TREADLE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+
+if(NOT TREADLE_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "Treadle: CPU-only build (nvcc was not found, or TREADLE_CUDA is off)")
+  set(TREADLE_WITH_CUDA OFF)
+  function(treadle_cuda_sources)
+  endfunction()
+  function(treadle_sm90_sources)
+  endfunction()
+  return()
+endif()
+
+set(TREADLE_WITH_CUDA ON)
+set(TREADLE_GPU_CODE "compute_75;sm_80;sm_90" CACHE STRING
+  "What portable kernels are built as: sm_NN is machine code, compute_NN is PTX for other GPUs")
+
+# Each file names its own architectures below.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+message(STATUS "Treadle: CUDA build for ${TREADLE_GPU_CODE} and sm_90a")
+
+find_package(Threads REQUIRED)
+find_library(TREADLE_CUDART cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
+target_link_libraries(treadle_internal PUBLIC ${TREADLE_CUDART} Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_definitions(treadle_settings INTERFACE TREADLE_WITH_CUDA)
+target_include_directories(treadle_settings SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+set(cuda_options
+  --expt-relaxed-constexpr
+  -Xfatbin=-compress-all
+  -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+  -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+target_compile_options(treadle_settings INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+
+# ptxas mentions serialised wgmma, which halves a kernel's speed, only in passing.
+if(UNIX)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/refuse_serial_wgmma.sh)
+  set_target_properties(treadle_internal PROPERTIES
+    CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
+endif()
+
+function(treadle_add_gpu_code codes)
+  treadle_sources(${ARGN})
+  list(FILTER ARGN INCLUDE REGEX "\\.cu$")
+  foreach(code IN LISTS codes)
+    string(REPLACE sm_ compute_ virtual ${code})
+    set_property(SOURCE ${ARGN} TARGET_DIRECTORY treadle_internal APPEND
+      PROPERTY COMPILE_OPTIONS -gencode=arch=${virtual},code=${code})
+  endforeach()
+endfunction()
+
+# Host code that needs the CUDA runtime, and kernels for every supported GPU.
+function(treadle_cuda_sources)
+  treadle_add_gpu_code("${TREADLE_GPU_CODE}" ${ARGN})
+endfunction()
+
+# Kernels that use Hopper's own instructions.
+function(treadle_sm90_sources)
+  treadle_add_gpu_code(sm_90a ${ARGN})
+endfunction()

@@ -1,0 +1,329 @@
+/* Treadle: attention, matmul, Hadamard rotation and gated activations, on the CPU and on CUDA GPUs.
+ *
+ * Every operation has three functions:
+ *
+ *   treadle_X_args_init(&args, sizeof args)   sets the defaults; always call it first
+ *   treadle_X_plan(context, &args, &plan)     names the kernel and its workspace; touches no data
+ *   treadle_X(context, &args, &launch)        runs it
+ *
+ * All functions are thread-safe. A call that is refused has written nothing. A GPU call only
+ * enqueues work on the launch's stream: it never allocates or synchronises, so it can be captured
+ * in a CUDA graph.
+ *
+ * Structs that open with `struct_size` grow only at their end. Fields that an older caller lacks
+ * take their defaults, and fields that this library does not know must be zero.
+ */
+#ifndef TREADLE_TREADLE_H_
+#define TREADLE_TREADLE_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TREADLE_VERSION_MAJOR 0
+#define TREADLE_VERSION_MINOR 1
+#define TREADLE_VERSION_PATCH 0
+
+#if defined(_WIN32) && defined(TREADLE_BUILDING)
+#define TREADLE_API __declspec(dllexport)
+#elif defined(_WIN32)
+#define TREADLE_API __declspec(dllimport)
+#else
+#define TREADLE_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(modernize-*): this header is C99. */
+
+/* ---- Status --------------------------------------------------------------------------------- */
+
+typedef enum treadle_status {
+  TREADLE_OK = 0,
+  TREADLE_INVALID_VALUE = 1,       /* a shape, stride, device or option is wrong */
+  TREADLE_INVALID_DTYPE = 2,       /* a tensor has the wrong element type */
+  TREADLE_INVALID_AXIS = 3,        /* an axis is out of range */
+  TREADLE_UNSUPPORTED = 4,         /* a valid request that no kernel of this build serves */
+  TREADLE_WORKSPACE_TOO_SMALL = 5, /* see treadle_plan */
+  TREADLE_OUT_OF_MEMORY = 6,
+  TREADLE_DEVICE_ERROR = 7, /* the device is missing, or its runtime failed */
+  TREADLE_INTERNAL_ERROR = 8
+} treadle_status;
+
+/* Why this thread's latest failed call failed. Valid until its next failure. */
+TREADLE_API const char* treadle_last_error(void);
+
+/* The library's version, as "major.minor.patch". */
+TREADLE_API const char* treadle_version(void);
+
+/* ---- Tensors -------------------------------------------------------------------------------- */
+
+#define TREADLE_MAX_RANK 8
+
+enum { TREADLE_CPU = 1, TREADLE_CUDA = 2 };
+
+typedef struct treadle_device {
+  int32_t type; /* TREADLE_CPU or TREADLE_CUDA */
+  int32_t index;
+} treadle_device;
+
+enum { TREADLE_INT = 0, TREADLE_UINT = 1, TREADLE_FLOAT = 2, TREADLE_BFLOAT = 4, TREADLE_BOOL = 6 };
+
+/* float16 is {TREADLE_FLOAT, 16, 1}, bfloat16 {TREADLE_BFLOAT, 16, 1}, and so on. */
+typedef struct treadle_dtype {
+  uint8_t code;
+  uint8_t bits;
+  uint16_t lanes;
+} treadle_dtype;
+
+/* A borrowed view, with the layout and the constants of DLPack's DLTensor. */
+typedef struct treadle_tensor {
+  void* data;
+  treadle_device device;
+  int32_t ndim;
+  treadle_dtype dtype;
+  const int64_t* shape;
+  const int64_t* strides; /* in elements, of any sign; null means dense, last axis fastest */
+  uint64_t byte_offset;
+} treadle_tensor;
+
+/* ---- Devices and contexts ------------------------------------------------------------------- */
+
+/* How many devices of a type this build can use. Zero CUDA devices without a driver. */
+TREADLE_API int32_t treadle_device_count(int32_t type);
+
+typedef struct treadle_context treadle_context;
+
+typedef struct treadle_context_options {
+  size_t struct_size;
+  int64_t threads; /* CPU threads; 0 (the default) follows the host program's OpenMP setting */
+} treadle_context_options;
+
+TREADLE_API void treadle_context_options_init(treadle_context_options* options, size_t struct_size);
+
+/* Does all loading and allocation for one device. `options` may be null. */
+TREADLE_API treadle_status treadle_context_create(treadle_device device,
+                                                  const treadle_context_options* options,
+                                                  treadle_context** context);
+
+/* Work launched through the context must have finished. Null is ignored. */
+TREADLE_API void treadle_context_destroy(treadle_context* context);
+
+typedef struct treadle_device_info {
+  size_t struct_size;      /* set by the caller */
+  const char* name;        /* lives as long as the context */
+  const char* features;    /* separated by spaces, such as "avx2 avx512" or "sm_90 cublaslt" */
+  int64_t processor_count; /* CPU threads, or GPU multiprocessors */
+} treadle_device_info;
+
+TREADLE_API treadle_status treadle_context_info(treadle_context* context,
+                                                treadle_device_info* info);
+
+/* Indices in GPU memory cannot be checked when a call is made. A bad one never causes an access out
+ * of bounds: it leaves its rows unspecified and raises a flag. This waits for `stream`, then
+ * reports the flag as TREADLE_INVALID_VALUE and clears it. */
+TREADLE_API treadle_status treadle_check(treadle_context* context, void* stream);
+
+/* ---- Planning and launching ----------------------------------------------------------------- */
+
+/* Sets `name` to kernel number `index` of an operation ("attention", "linear", ...), best first,
+ * or to null past the last. Counts the kernels that the context's device can run, or with a null
+ * context all those of this build. */
+TREADLE_API treadle_status treadle_kernel_name(treadle_context* context, const char* operation,
+                                               size_t index, const char** name);
+
+typedef struct treadle_verdict {
+  const char* kernel;
+  const char* refusal; /* why it cannot serve the call; null if it can */
+} treadle_verdict;
+
+/* Zero it and set `struct_size`. Tensors may have null data when planning, which counts as aligned.
+ * Strings live as long as the library. */
+typedef struct treadle_plan {
+  size_t struct_size;
+  const char* kernel;        /* out: the kernel that the call would run */
+  size_t workspace_bytes;    /* out: what that kernel needs */
+  size_t workspace_bound;    /* out: enough for every call with no larger sizes, on any kernel */
+  treadle_verdict* verdicts; /* in: null, or room for `verdict_capacity` entries, best first */
+  size_t verdict_capacity;
+  size_t verdict_count; /* out: how many kernels there are, also after TREADLE_UNSUPPORTED */
+} treadle_plan;
+
+/* A null launch means the default stream and no workspace. */
+typedef struct treadle_launch {
+  size_t struct_size;
+  void* stream;    /* a cudaStream_t; ignored on the CPU */
+  void* workspace; /* on the device, aligned to 256 bytes, any contents, one for each stream */
+  size_t workspace_bytes;
+} treadle_launch;
+
+/* ---- Attention ------------------------------------------------------------------------------ */
+
+enum { TREADLE_ALIGN_BOTTOM_RIGHT = 0, TREADLE_ALIGN_TOP_LEFT = 1 };
+
+/* out = softmax(scale * q . k) v. Head h reads KV head h / (H / Hk). A row that sees no key gives
+ * out = 0 and lse = -inf. With `cu_seqlens_q` the batch is packed: the tensors lose their first
+ * axis, and sequence b is rows cu_seqlens[b] up to cu_seqlens[b + 1]. */
+typedef struct treadle_attention_args {
+  size_t struct_size;
+  const char* kernel;                 /* null, or the name of the kernel to run */
+  const treadle_tensor* q;            /* [B, Sq, H, D] */
+  const treadle_tensor* k;            /* [B, Sk, Hk, D] */
+  const treadle_tensor* v;            /* [B, Sk, Hk, Dv] */
+  const treadle_tensor* out;          /* [B, Sq, H, Dv] */
+  const treadle_tensor* lse;          /* optional: float32 [B, H, Sq], the log of each row's sum */
+  const treadle_tensor* cu_seqlens_q; /* optional: int32 [B + 1] */
+  const treadle_tensor* cu_seqlens_k; /* optional: defaults to cu_seqlens_q */
+  double scale;                       /* NaN (the default) means D^-0.5 */
+  int32_t causal;                     /* nonzero: query i sees keys up to its diagonal */
+  int32_t align; /* the diagonal is key i + Sk - Sq (bottom right, the default) or i (top left) */
+} treadle_attention_args;
+
+TREADLE_API void treadle_attention_args_init(treadle_attention_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_attention_plan(treadle_context* context,
+                                                  const treadle_attention_args* args,
+                                                  treadle_plan* plan);
+TREADLE_API treadle_status treadle_attention(treadle_context* context,
+                                             const treadle_attention_args* args,
+                                             const treadle_launch* launch);
+
+/* ---- Matmul --------------------------------------------------------------------------------- */
+
+/* out = a @ b + bias. On each batch axis one size must divide the other, and the smaller side
+ * repeats in runs: sizes 2 and 6 use matrices 0, 0, 0, 1, 1, 1. */
+typedef struct treadle_matmul_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* a;    /* [..., M, K] */
+  const treadle_tensor* b;    /* [..., K, N] */
+  const treadle_tensor* bias; /* optional: [N] */
+  const treadle_tensor* out;  /* [..., M, N] */
+} treadle_matmul_args;
+
+TREADLE_API void treadle_matmul_args_init(treadle_matmul_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_matmul_plan(treadle_context* context,
+                                               const treadle_matmul_args* args, treadle_plan* plan);
+TREADLE_API treadle_status treadle_matmul(treadle_context* context, const treadle_matmul_args* args,
+                                          const treadle_launch* launch);
+
+/* out = x @ weight^T + bias. */
+typedef struct treadle_linear_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* x;      /* [..., K] */
+  const treadle_tensor* weight; /* [N, K] */
+  const treadle_tensor* bias;   /* optional: [N] */
+  const treadle_tensor* out;    /* [..., N] */
+} treadle_linear_args;
+
+TREADLE_API void treadle_linear_args_init(treadle_linear_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_linear_plan(treadle_context* context,
+                                               const treadle_linear_args* args, treadle_plan* plan);
+TREADLE_API treadle_status treadle_linear(treadle_context* context, const treadle_linear_args* args,
+                                          const treadle_launch* launch);
+
+/* ---- Hadamard ------------------------------------------------------------------------------- */
+
+/* For each run of `block` elements along the last axis, out = post * (scale / sqrt(block)) *
+ * H (pre * x), where H[i, j] = (-1)^popcount(i & j). */
+typedef struct treadle_hadamard_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* x;    /* [..., N] */
+  const treadle_tensor* pre;  /* optional: [N] */
+  const treadle_tensor* post; /* optional: [N] */
+  const treadle_tensor* out;  /* as x, and may be x itself */
+  int64_t block;              /* 0 (the default) means N */
+  double scale;               /* default 1 */
+} treadle_hadamard_args;
+
+TREADLE_API void treadle_hadamard_args_init(treadle_hadamard_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_hadamard_plan(treadle_context* context,
+                                                 const treadle_hadamard_args* args,
+                                                 treadle_plan* plan);
+TREADLE_API treadle_status treadle_hadamard(treadle_context* context,
+                                            const treadle_hadamard_args* args,
+                                            const treadle_launch* launch);
+
+/* Two transforms in one launch. They share their dtype, block and scale. */
+typedef struct treadle_hadamard_pair_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* x[2];
+  const treadle_tensor* pre[2];
+  const treadle_tensor* post[2];
+  const treadle_tensor* out[2];
+  int64_t block;
+  double scale;
+} treadle_hadamard_pair_args;
+
+TREADLE_API void treadle_hadamard_pair_args_init(treadle_hadamard_pair_args* args,
+                                                 size_t struct_size);
+TREADLE_API treadle_status treadle_hadamard_pair_plan(treadle_context* context,
+                                                      const treadle_hadamard_pair_args* args,
+                                                      treadle_plan* plan);
+TREADLE_API treadle_status treadle_hadamard_pair(treadle_context* context,
+                                                 const treadle_hadamard_pair_args* args,
+                                                 const treadle_launch* launch);
+
+/* ---- Gated activations ---------------------------------------------------------------------- */
+
+enum {
+  TREADLE_ACTIVATION_SIGMOID = 1,
+  TREADLE_ACTIVATION_SILU = 2,
+  TREADLE_ACTIVATION_GELU = 3, /* with erf */
+  TREADLE_ACTIVATION_GELU_TANH = 4,
+  TREADLE_ACTIVATION_GELU_QUICK = 5,
+  TREADLE_ACTIVATION_RELU = 6,
+  /* g * sigmoid(alpha * g) * (clamp(value, -limit, limit) + 1), with g = min(gate, limit) */
+  TREADLE_ACTIVATION_SWIGLU_OAI = 7
+};
+
+enum { TREADLE_GATE_SECOND = 0, TREADLE_GATE_FIRST = 1, TREADLE_GATE_EVEN = 2 };
+
+/* Cuts axis `dim` of x into a gate and a value: out = activation(gate) * value. */
+typedef struct treadle_glu_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* x;
+  const treadle_tensor* out; /* as x, with half of axis `dim` */
+  int64_t dim;               /* default -1 */
+  int32_t activation;        /* default sigmoid */
+  int32_t gate;              /* the second half (default), the first half, or the even entries */
+  double alpha;              /* of swiglu_oai; default 1.702 */
+  double limit;              /* of swiglu_oai; default 7 */
+} treadle_glu_args;
+
+TREADLE_API void treadle_glu_args_init(treadle_glu_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_glu_plan(treadle_context* context, const treadle_glu_args* args,
+                                            treadle_plan* plan);
+TREADLE_API treadle_status treadle_glu(treadle_context* context, const treadle_glu_args* args,
+                                       const treadle_launch* launch);
+
+/* out = activation(gate) * value, all of one shape. */
+typedef struct treadle_gated_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* gate;
+  const treadle_tensor* value;
+  const treadle_tensor* out; /* may be gate or value itself */
+  int32_t activation;        /* default silu */
+  int32_t reserved;          /* zero */
+  double alpha;
+  double limit;
+} treadle_gated_args;
+
+TREADLE_API void treadle_gated_args_init(treadle_gated_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_gated_plan(treadle_context* context,
+                                              const treadle_gated_args* args, treadle_plan* plan);
+TREADLE_API treadle_status treadle_gated(treadle_context* context, const treadle_gated_args* args,
+                                         const treadle_launch* launch);
+
+/* NOLINTEND(modernize-*) */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TREADLE_TREADLE_H_ */

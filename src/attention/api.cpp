@@ -1,0 +1,176 @@
+// Attention's C entry points, and the checks that every caller and back end shares.
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "attention/kernels.h"
+#include "core/operation.h"
+#include "core/overlap.h"
+
+namespace treadle::attention {
+namespace {
+
+// A tensor's axes counted from the last, which is where dense and packed shapes agree.
+enum Axis { channel_axis = 1, head_axis, row_axis, batch_axis };
+
+int64_t size(const Tensor& tensor, Axis axis) { return tensor.shape[tensor.rank - axis]; }
+
+int64_t stride(const Tensor& tensor, int axis) {
+  return axis <= tensor.rank ? tensor.stride[tensor.rank - axis] : 0;
+}
+
+View view_of(const Tensor& tensor) {
+  return {tensor.data, stride(tensor, batch_axis), stride(tensor, row_axis),
+          stride(tensor, head_axis), stride(tensor, channel_axis)};
+}
+
+// lse is [batch, head, row].
+View lse_view_of(const Tensor& lse) {
+  return {.data = lse.data,
+          .batch_stride = stride(lse, 3),
+          .row_stride = stride(lse, 1),
+          .head_stride = stride(lse, 2)};
+}
+
+int count_of(const Tensor& tensor, int64_t count, const char* things) {
+  require(count <= max_count, tensor.name, " has ", count, " ", things, ", but the limit is ",
+          max_count);
+  return static_cast<int>(count);
+}
+
+int head_dim_of(const Tensor& tensor) {
+  const int64_t head_dim = size(tensor, channel_axis);
+  require(head_dim >= 1 && head_dim <= max_head_dim, tensor.name, " has head size ", head_dim,
+          ", but it must be from 1 to ", max_head_dim);
+  return static_cast<int>(head_dim);
+}
+
+void check_inputs(const Tensor& q, const Tensor& k, const Tensor& v, bool packed) {
+  require_float(q);
+  for (const Tensor* input : {&q, &k, &v}) {
+    require_same_dtype(*input, q);
+    require(input->rank == (packed ? 3 : 4), input->name, " has shape ", input->sizes(),
+            packed ? ", but with cu_seqlens_q it must be [tokens, heads, head size]"
+                   : ", but without cu_seqlens_q it must be [batch, tokens, heads, head size]");
+  }
+  require(packed || size(k, batch_axis) == size(q, batch_axis), "k has a batch of ", k.shape[0],
+          ", but q has ", q.shape[0]);
+  require(size(k, channel_axis) == size(q, channel_axis), "k has head size ", size(k, channel_axis),
+          ", but q has ", size(q, channel_axis));
+  const int64_t heads = size(q, head_axis);
+  const int64_t kv_heads = size(k, head_axis);
+  require(kv_heads > 0 ? heads % kv_heads == 0 : heads == 0, "k has ", kv_heads,
+          " heads, which does not divide q's ", heads);
+  require(std::ranges::equal(k.sizes().first(k.rank - 1), v.sizes().first(v.rank - 1)),
+          "v has shape ", v.sizes(), ", but must match k's ", k.sizes(), " up to the head size");
+}
+
+void check_outputs(const Tensor& q, const Tensor& v, const Tensor& out, const Tensor& lse) {
+  auto out_shape = q.shape;
+  out_shape[q.rank - channel_axis] = size(v, channel_axis);
+  require_same_dtype(out, q);
+  require_shape(out, std::span(out_shape).first(q.rank));
+  if (!lse) return;
+  const std::array lse_shape{q.shape[0], size(q, head_axis), size(q, row_axis)};
+  require_dtype(lse, DType::float32);
+  require_shape(lse, std::span(lse_shape).last(q.rank - 1));
+}
+
+RowLayout layout_of(const Tensor& tensor, const Tensor& offsets, const TensorReader& reader) {
+  RowLayout layout{.rows = count_of(tensor, size(tensor, row_axis), "tokens")};
+  if (!offsets) return layout;
+  require_dtype(offsets, DType::int32);
+  require(offsets.rank == 1 && offsets.shape[0] >= 1, offsets.name, " has shape ", offsets.sizes(),
+          ", but must be [batch + 1]");
+  const int entries = count_of(offsets, offsets.shape[0], "entries");
+  layout.offsets = reinterpret_cast<const int32_t*>(offsets.data);
+  layout.offset_stride = offsets.stride[0];
+
+  // GPU kernels check the values themselves.
+  if (reader.planning() || reader.device().is_gpu()) return layout;
+  for (int index = 0, previous = 0; index < entries; previous = layout.offset(index++)) {
+    require(layout.offset(index) >= previous && layout.offset(index) <= layout.rows, offsets.name,
+            "[", index, "] is ", layout.offset(index), ", but must be from ", previous, " to ",
+            tensor.name, "'s ", layout.rows, " tokens");
+  }
+  return layout;
+}
+
+float scale_of(const treadle_attention_args& args, int head_dim) {
+  if (std::isnan(args.scale)) return static_cast<float>(1 / std::sqrt(head_dim));
+  // Kernels multiply it by log2(e).
+  require(std::abs(args.scale) <= std::numeric_limits<float>::max() / 2, "scale is ", args.scale,
+          ", which is beyond float32's range");
+  return static_cast<float>(args.scale);
+}
+
+Masking masking_of(const treadle_attention_args& args) {
+  const bool top_left = args.align == TREADLE_ALIGN_TOP_LEFT;
+  require(top_left || args.align == TREADLE_ALIGN_BOTTOM_RIGHT, "align is ", args.align,
+          ", but must be TREADLE_ALIGN_BOTTOM_RIGHT or TREADLE_ALIGN_TOP_LEFT");
+  if (args.causal == 0) return Masking::none;
+  return top_left ? Masking::causal_top_left : Masking::causal_bottom_right;
+}
+
+Problem validate(const treadle_attention_args& args, const TensorReader& reader) {
+  const Tensor q = reader.required(args.q, "q");
+  const Tensor k = reader.required(args.k, "k");
+  const Tensor v = reader.required(args.v, "v");
+  const Tensor q_offsets = reader.optional(args.cu_seqlens_q, "cu_seqlens_q");
+  const Tensor k_offsets =
+      args.cu_seqlens_k != nullptr ? reader.required(args.cu_seqlens_k, "cu_seqlens_k") : q_offsets;
+  const bool packed = static_cast<bool>(q_offsets);
+  require(packed || !k_offsets, "cu_seqlens_k is given without cu_seqlens_q");
+  check_inputs(q, k, v, packed);
+
+  const Tensor out = reader.required(args.out, "out");
+  const Tensor lse = reader.optional(args.lse, "lse");
+  check_outputs(q, v, out, lse);
+  if (!reader.planning()) {
+    require_no_overlap(out, {&q, &k, &v, &q_offsets, &k_offsets});
+    require_no_overlap(lse, {&q, &k, &v, &q_offsets, &k_offsets, &out});
+  }
+
+  const RowLayout queries = layout_of(q, q_offsets, reader);
+  if (packed) require_shape(k_offsets, q_offsets.sizes());
+  const int head_dim = head_dim_of(q);
+  return {.dtype = q.dtype,
+          .q = view_of(q),
+          .k = view_of(k),
+          .v = view_of(v),
+          .out = view_of(out),
+          .lse = lse_view_of(lse),
+          .queries = queries,
+          .keys = layout_of(k, k_offsets, reader),
+          .packed = packed,
+          .batch = count_of(q, packed ? q_offsets.shape[0] - 1 : q.shape[0], "sequences"),
+          .heads = count_of(q, size(q, head_axis), "heads"),
+          .kv_heads = count_of(k, size(k, head_axis), "heads"),
+          .head_dim = head_dim,
+          .value_dim = head_dim_of(v),
+          .scale = scale_of(args, head_dim),
+          .masking = masking_of(args)};
+}
+
+constexpr Operation<treadle_attention_args, Problem> operation{
+    .name = "attention",
+    .defaults = {.scale = std::numeric_limits<double>::quiet_NaN()},
+    .validate = validate,
+    .kernels = kernels};
+
+}  // namespace
+}  // namespace treadle::attention
+
+void treadle_attention_args_init(treadle_attention_args* args, size_t struct_size) {
+  treadle::attention::operation.init(args, struct_size);
+}
+
+treadle_status treadle_attention_plan(treadle_context* context, const treadle_attention_args* args,
+                                      treadle_plan* plan) {
+  return treadle::attention::operation.plan(context, args, plan);
+}
+
+treadle_status treadle_attention(treadle_context* context, const treadle_attention_args* args,
+                                 const treadle_launch* launch) {
+  return treadle::attention::operation.run(context, args, launch);
+}

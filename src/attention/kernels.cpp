@@ -1,0 +1,7 @@
+#include "attention/kernels.h"
+
+namespace treadle::attention {
+
+KernelTable<Problem> kernels() { return {}; }
+
+}  // namespace treadle::attention

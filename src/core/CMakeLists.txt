@@ -1,0 +1,1 @@
+treadle_sources(device.cpp error.cpp overlap.cpp tensor.cpp)

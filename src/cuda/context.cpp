@@ -1,0 +1,95 @@
+#include "cuda/context.h"
+
+#include <atomic>
+
+#include "core/error.h"
+
+namespace treadle::cuda {
+namespace {
+
+constexpr int oldest_compute_capability = 75;
+
+// Lets this thread allocate while one of its streams is being captured, which is when a framework
+// may first ask for a context.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+Device describe_device(int index) {
+  int count = 0;
+  check_status(cudaGetDeviceCount(&count), "find a CUDA device");
+  require(index >= 0 && index < count, "there is no cuda:", index, "; found ", count, " devices");
+  cudaDeviceProp properties{};
+  check_status(cudaGetDeviceProperties(&properties, index), "describe the device");
+
+  Device device;
+  device.id = {TREADLE_CUDA, index};
+  device.name = properties.name;
+  device.compute_capability = 10 * properties.major + properties.minor;
+  device.multiprocessors = properties.multiProcessorCount;
+  device.l2_bytes = properties.l2CacheSize;
+  if (device.compute_capability < oldest_compute_capability) {
+    fail(TREADLE_UNSUPPORTED, device.name, " is sm_", device.compute_capability,
+         ", but the oldest supported GPU is sm_", oldest_compute_capability);
+  }
+  return device;
+}
+
+}  // namespace
+
+std::unique_ptr<Context> Context::create(int index, void (*prepare_kernels)(const Device&)) {
+  const RelaxedCapture relaxed;
+  auto context = std::make_unique<Context>(describe_device(index));
+  const DeviceScope scope(*context);
+  void* flag = nullptr;
+  check_status(cudaHostAlloc(&flag, sizeof(Fault), cudaHostAllocMapped | cudaHostAllocPortable),
+               "allocate the error flag");
+  context->fault_flag_ = new (flag) Fault(Fault::none);
+  prepare_kernels(context->device());
+  return context;
+}
+
+Context::Context(Device device) : treadle_context(std::move(device)) {}
+
+Context::~Context() { cudaFreeHost(fault_flag_); }
+
+int Context::enter() const {
+  int previous = 0;
+  check_status(cudaGetDevice(&previous), "get the current device");
+  if (previous != device().id.index) {
+    check_status(cudaSetDevice(device().id.index), "switch to the context's device");
+  }
+  return previous;
+}
+
+void Context::leave(int previous) const noexcept {
+  if (previous != device().id.index) cudaSetDevice(previous);
+}
+
+void Context::check(void* stream) {
+  const DeviceScope scope(*this);
+  check_status(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the stream");
+  const Fault fault = std::atomic_ref(*fault_flag_).exchange(Fault::none);
+  require(fault == Fault::none,
+          "an attention call got cu_seqlens that are negative, decrease, or pass the last row");
+}
+
+int device_count() noexcept {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+void check_status(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  fail(status == cudaErrorMemoryAllocation ? TREADLE_OUT_OF_MEMORY : TREADLE_DEVICE_ERROR,
+       "could not ", action, ": ", cudaGetErrorString(status));
+}
+
+}  // namespace treadle::cuda

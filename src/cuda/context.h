@@ -1,0 +1,47 @@
+// A context on a CUDA device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "core/context.h"
+
+namespace treadle::cuda {
+
+// What a kernel found wrong with indices in device memory. It stores one in `fault_flag()`.
+enum class Fault : int32_t { none, bad_offsets };
+
+class Context final : public treadle_context {
+ public:
+  // Calls `prepare_kernels` with the device current.
+  static std::unique_ptr<Context> create(int index, void (*prepare_kernels)(const Device&));
+
+  explicit Context(Device device);
+  ~Context() override;
+
+  int enter() const override;
+  void leave(int previous) const noexcept override;
+  void check(void* stream) override;
+
+  Fault* fault_flag() const { return fault_flag_; }
+
+ private:
+  Fault* fault_flag_ = nullptr;  // in mapped host memory, so both sides use this pointer
+};
+
+int device_count() noexcept;
+
+// Throws unless `status` is success. `action` completes "could not ...".
+void check_status(cudaError_t status, const char* action);
+
+inline const Context& context_of(const Launch& launch) {
+  return static_cast<const Context&>(launch.context);
+}
+
+inline cudaStream_t stream_of(const Launch& launch) {
+  return static_cast<cudaStream_t>(launch.stream);
+}
+
+}  // namespace treadle::cuda
