@@ -6,6 +6,7 @@
 #include "core/context.h"
 #include "core/versioned.h"
 #include "cpu/device.h"
+#include "matmul/kernels.h"
 #include "treadle/treadle.h"
 
 #ifdef TREADLE_WITH_CUDA
@@ -22,6 +23,7 @@ template <class Visitor>
 void for_each_table(const Visitor& visit) {
   using Names = std::initializer_list<std::string_view>;
   visit(Names{"attention"}, attention::kernels());
+  visit(Names{"matmul", "linear"}, matmul::kernels());
 }
 
 [[maybe_unused]] void prepare_kernels(const Device& device) {
