@@ -6,6 +6,8 @@
 #include "core/context.h"
 #include "core/versioned.h"
 #include "cpu/device.h"
+#include "glu/kernels.h"
+#include "hadamard/kernels.h"
 #include "matmul/kernels.h"
 #include "treadle/treadle.h"
 
@@ -23,6 +25,8 @@ template <class Visitor>
 void for_each_table(const Visitor& visit) {
   using Names = std::initializer_list<std::string_view>;
   visit(Names{"attention"}, attention::kernels());
+  visit(Names{"glu", "gated"}, glu::kernels());
+  visit(Names{"hadamard", "hadamard_pair"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());
 }
 

@@ -1,0 +1,1 @@
+treadle_sources(api.cpp kernels.cpp)

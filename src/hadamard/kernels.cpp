@@ -1,0 +1,7 @@
+#include "hadamard/kernels.h"
+
+namespace treadle::hadamard {
+
+KernelTable<Problem> kernels() { return {}; }
+
+}  // namespace treadle::hadamard
