@@ -1,0 +1,30 @@
+"""Float64 references for every operation, and the accuracy rule that results are held to.
+
+Each function takes its operation's arguments and returns an `Expected`:
+
+    expected = reference.attention(q, k, v, causal=True)
+    assert expected.error(treadle.attention(q, k, v, causal=True)) <= 1
+
+They share no code with the kernels. Given NumPy arrays they compute with NumPy; given PyTorch
+tensors they compute on the tensors' device, which makes large GPU cases cheap.
+"""
+
+from .accuracy import Expected
+from .arrays import dtype_name, float64, to_numpy
+from .formulas import ACTIVATIONS, gated, glu, hadamard, linear, matmul
+from .softmax import attention, attention_with_lse
+
+__all__ = [
+    "ACTIVATIONS",
+    "Expected",
+    "attention",
+    "attention_with_lse",
+    "dtype_name",
+    "float64",
+    "gated",
+    "glu",
+    "hadamard",
+    "linear",
+    "matmul",
+    "to_numpy",
+]

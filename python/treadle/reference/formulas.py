@@ -1,0 +1,106 @@
+"""Matmul, the Hadamard transform and gated activations, as their definitions read."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .accuracy import Expected, Rounding, expect
+from .arrays import Array, dtype_name, erfc, float64, moved, namespace
+
+
+def _repeated_in_runs(x: Array, batch: list[int]) -> Array:
+    """Stretches the batch axes of `x` to `batch`: two matrices become 0, 0, 0, 1, 1, 1."""
+    for axis, size in enumerate(batch):
+        if x.shape[axis] not in (1, size):
+            runs = np.arange(size) * x.shape[axis] // max(size, 1)
+            x = x[(slice(None),) * axis + (moved(runs, x),)]
+    return x
+
+
+def matmul(a: Array, b: Array, *, bias: Array = None, out_dtype: object = None) -> Expected:
+    """a @ b + bias, with the smaller side of each batch axis repeated in runs."""
+    dtype = dtype_name(out_dtype or (a.dtype if a.dtype == b.dtype else "float32"))
+    rank = max(a.ndim, b.ndim)
+    a, b = (float64(x)[(None,) * (rank - x.ndim)] for x in (a, b))
+    sizes = zip(a.shape[:-2], b.shape[:-2], strict=True)
+    batch = [max(pair) if min(pair) else 0 for pair in sizes]
+    with np.errstate(all="ignore"):
+        product = _repeated_in_runs(a, batch) @ _repeated_in_runs(b, batch)
+
+    def formula(step: Rounding) -> Array:
+        return step(product) if bias is None else step(step(product) + float64(bias, a))
+
+    return expect(formula, dtype)
+
+
+def linear(x: Array, weight: Array, bias: Array = None, *, out_dtype: object = None) -> Expected:
+    """x @ weight.T + bias."""
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    flat = matmul(rows, weight.T, bias=bias, out_dtype=out_dtype)
+    exact = flat.exact.reshape((*x.shape[:-1], weight.shape[0]))
+    return Expected(exact, flat.allowed.reshape(x.shape[:-1]), flat.dtype)
+
+
+def hadamard(
+    x: Array, *, block: int | None = None, scale: float = 1.0, pre: Array = None, post: Array = None
+) -> Expected:
+    """post * (scale / sqrt(block)) * H (pre * x), for each run of `block` along the last axis."""
+    size = block or x.shape[-1]
+    signs = np.ones((1, 1))
+    while len(signs) < size:
+        signs = np.block([[signs, signs], [signs, -signs]])
+    wide = float64(x)
+
+    def formula(step: Rounding) -> Array:
+        y = wide if pre is None else step(wide * float64(pre, x))
+        y = (y.reshape(-1, size) @ moved(signs, x)).reshape(x.shape)
+        y = step(y * (scale / math.sqrt(size)))
+        return y if post is None else step(y * float64(post, x))
+
+    return expect(formula, dtype_name(x.dtype))
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + namespace(x).exp(-x))
+
+
+_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x * erfc(-x / math.sqrt(2)) / 2,
+    # (1 + tanh(y)) / 2 is sigmoid(2 y), which does not cancel for negative y.
+    "gelu_tanh": lambda x: x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)),
+    "gelu_quick": lambda x: x * _sigmoid(1.702 * x),
+    "relu": lambda x: x.clip(0, None),
+}
+ACTIVATIONS = (*_FUNCTIONS, "swiglu_oai")
+
+
+def gated(
+    gate: Array, value: Array, *, activation: str = "silu", alpha: float = 1.702, limit: float = 7.0
+) -> Expected:
+    """activation(gate) * value."""
+    g, v = float64(gate), float64(value)
+
+    def formula(step: Rounding) -> Array:
+        if activation != "swiglu_oai":
+            return step(step(_FUNCTIONS[activation](g)) * v)
+        capped = g.clip(None, limit)
+        return step(step(capped * _sigmoid(alpha * capped)) * step(v.clip(-limit, limit) + 1))
+
+    return expect(formula, dtype_name(gate.dtype))
+
+
+def glu(
+    x: Array, dim: int = -1, *, activation: str = "sigmoid", gate: str = "second", **options: float
+) -> Expected:
+    """`gated` of the two parts of axis `dim`."""
+    half = x.shape[dim] // 2
+    parts = {
+        "first": (slice(None, half), slice(half, None)),
+        "second": (slice(half, None), slice(None, half)),
+        "even": (slice(0, None, 2), slice(1, None, 2)),
+    }[gate]
+    gates, values = (x[(slice(None),) * (dim % x.ndim) + (part,)] for part in parts)
+    return gated(gates, values, activation=activation, **options)

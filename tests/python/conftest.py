@@ -1,0 +1,33 @@
+"""Markers, skips and guard checks for the whole suite. harness.py says how to write a test."""
+
+import os
+
+# Workers that each start a thread for every core spend their time waiting for one another.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import hypothesis
+import pytest
+
+import harness
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    config.addinivalue_line("markers", "huge: takes gigabytes of memory")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := harness.why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def guards_are_intact():
+    yield
+    for device in harness.DEVICES:
+        device.check_guards()

@@ -1,0 +1,267 @@
+"""What every test of an operation is built from.
+
+    @each_kernel("gated")                 # runs once for each (device, kernel); or @each_device
+    @each_dtype
+    def test_silu(device, kernel, dtype):
+        gate, value = device.put(sample((3, 40), dtype, seed=1), sample((3, 40), dtype, seed=2))
+        out = device.output((3, 40), dtype)
+        treadle.gated(gate, value, out=out, kernel=kernel)
+        assert_accurate(out, reference.gated(gate, value))
+
+Inputs start as NumPy arrays, and `device.put` turns them into NumPy arrays on "cpu" and PyTorch
+tensors on "cuda". A reference computes wherever its arguments are, so give it the device's arrays.
+The bytes around every `device.output` are checked when the test ends.
+
+Markers: `gpu` is on exactly the tests that need one, and they are skipped without it. `huge` is for
+tests that take gigabytes; run compute-sanitizer on `-m "gpu and not huge"`.
+"""
+
+import ctypes
+import functools
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import treadle
+from treadle import reference
+
+DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+DISTRIBUTIONS = ("gaussian", "peaked", "outliers")
+
+_ALIGNMENT = 256
+_GUARD_BYTES = 1024
+_GUARD_VALUE = 0xA5
+
+
+def sample(shape, dtype="float32", distribution="gaussian", *, seed=0):
+    """A seeded NumPy array. Give each input of a call its own seed.
+
+    "peaked" has a deviation of 4, so that a softmax over such queries and keys picks a few of them.
+    "outliers" has one element in a hundred 20 times as large, as real activations do.
+    """
+    random = np.random.default_rng(seed)
+    values = random.standard_normal(shape, dtype=np.float32)
+    if distribution == "peaked":
+        values *= 4
+    elif distribution == "outliers":
+        values[random.random(shape, dtype=np.float32) < 0.01] *= 20
+    elif distribution != "gaussian":
+        raise ValueError(f"{distribution!r} is not one of {DISTRIBUTIONS}")
+    return values.astype(dtype)
+
+
+def misaligned(array, elements=1):
+    """A dense copy of a float array that starts `elements` into a buffer of NaN."""
+    buffer = np.full(array.size + 2 * elements, np.nan, array.dtype)
+    view = buffer[elements : elements + array.size].reshape(array.shape)
+    view[...] = array
+    return view
+
+
+def padded(array, elements=8):
+    """A copy of a float array whose rows are each followed by `elements` of NaN."""
+    *outer, width = array.shape
+    view = np.full((*outer, width + elements), np.nan, array.dtype)[..., :width]
+    view[...] = array
+    return view
+
+
+def _memory_of(array):
+    """All the bytes of the buffer that `array` is a view of, and where among them it starts."""
+    owner = link = array
+    while (link := getattr(link, "base", None)) is not None:
+        owner = link if isinstance(link, np.ndarray) else owner
+    offset = array.ctypes.data - owner.ctypes.data if array.size else 0
+    return owner.ravel("K").view(np.uint8), offset
+
+
+class Device:
+    """The CPU, through NumPy. `str(device)` and `device.name` are what `treadle.kernels` takes."""
+
+    name = "cpu"
+    is_gpu = False
+
+    def __init__(self):
+        self._guards = []
+
+    def __repr__(self):
+        return self.name
+
+    def put(self, *arrays):
+        """Copies of NumPy arrays: one for one, and a tuple for several. None stays None.
+
+        The whole buffer behind a view is copied to a 256-byte boundary, so the view keeps its
+        strides, its misalignment and its neighbours. Views of one buffer still share it.
+        """
+        buffers = {}
+
+        def copy(array):
+            memory, offset = _memory_of(array)
+            key = memory.ctypes.data, memory.size
+            if key not in buffers:
+                buffers[key] = self._upload(memory)
+            return self._view(buffers[key], offset, array)
+
+        copies = tuple(None if array is None else copy(array) for array in arrays)
+        return copies[0] if len(copies) == 1 else copies
+
+    def get(self, array):
+        """A NumPy copy of one of this device's arrays, in the same dtype."""
+        return np.array(array)
+
+    def dtype(self, name):
+        """This device's dtype object of that name, as `out_dtype=` takes it."""
+        return np.dtype(name)
+
+    def output(self, shape, dtype):
+        """A dense array of NaN with guard bytes on both sides."""
+        return self.output_like(np.empty(shape, dtype))
+
+    def output_like(self, layout):
+        """An array of NaN laid out as the NumPy view `layout`, with guards around and between."""
+        memory, offset = _memory_of(layout)
+        offset += _GUARD_BYTES
+        memory = np.full(memory.size + 2 * _GUARD_BYTES, _GUARD_VALUE, np.uint8)
+        Device._view(self, memory, offset, layout)[...] = np.nan
+        is_guard = memory == _GUARD_VALUE  # no byte of a NaN has this value
+        buffer = self._upload(memory)
+        self._guards.append((buffer, is_guard, offset))
+        return self._view(buffer, offset, layout)
+
+    def check_guards(self):
+        """Fails if a byte beside an output has changed. Runs by itself after every test."""
+        guards, self._guards = self._guards, []
+        for buffer, is_guard, offset in guards:
+            changed = np.flatnonzero(is_guard & (self.get(buffer) != _GUARD_VALUE))
+            assert changed.size == 0, (
+                f"{changed.size} bytes outside an output were written, "
+                f"the first at {changed[0] - offset} bytes from its start"
+            )
+
+    def poison_allocator(self, nbytes=1 << 16):
+        """Frees blocks of NaN, which the next outputs and workspaces are likely to be cut from."""
+        blocks = [self._upload(np.full(nbytes >> shift, 0xFF, np.uint8)) for shift in range(8)]
+        blocks.clear()
+
+    def _upload(self, memory):
+        buffer = np.empty(memory.size + _ALIGNMENT, np.uint8)
+        buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :][: memory.size]
+        buffer[...] = memory
+        return buffer
+
+    def _view(self, buffer, offset, layout):
+        if layout.size == 0:
+            return np.empty(layout.shape, layout.dtype)
+        return np.ndarray(layout.shape, layout.dtype, buffer, offset, layout.strides)
+
+
+class TorchDevice(Device):
+    """A device reached through PyTorch, which is imported only when a test uses it."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+        self.is_gpu = name != "cpu"
+
+    @property
+    def torch(self):
+        return pytest.importorskip("torch")
+
+    def get(self, array):
+        return np.array(reference.to_numpy(array), reference.dtype_name(array.dtype))
+
+    def dtype(self, name):
+        return getattr(self.torch, reference.dtype_name(name))
+
+    def _upload(self, memory):
+        return self.torch.tensor(memory, device=self.name)
+
+    def _view(self, buffer, offset, layout):
+        dtype, size = self.dtype(layout.dtype), layout.itemsize
+        if layout.size == 0:
+            return self.torch.empty(layout.shape, dtype=dtype, device=self.name)
+        if any(stride < 0 for stride in layout.strides):
+            pytest.skip("PyTorch cannot hold negative strides")
+        strides = [stride // size for stride in layout.strides]
+        return buffer.view(dtype).as_strided(layout.shape, strides, offset // size)
+
+
+CPU = Device()
+CUDA = TorchDevice("cuda")
+DEVICES = (CPU, CUDA)
+
+
+@functools.cache
+def why_no_gpu():
+    """Why the GPU tests cannot run here, or None if they can."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "needs a GPU"
+    try:
+        import torch
+    except ImportError:
+        return "needs PyTorch to reach the GPU"
+    if not torch.cuda.is_available():
+        return "needs a GPU that PyTorch can use"
+    # Asking the build, not the device, lets a context that cannot be created fail its tests.
+    if not any(name.startswith("cuda_") for name in treadle.kernels("gated")):
+        return "needs a build with CUDA"
+    return None
+
+
+def kernels(operation, device):
+    """The names of an operation's kernels on a device; none on a GPU that is not there."""
+    if device.is_gpu and why_no_gpu():
+        return []
+    return list(treadle.kernels(operation, device.name))
+
+
+def _case(device, *rest):
+    label = "-".join(str(part) for part in (device, *rest) if part is not None)
+    return pytest.param(device, *rest, id=label, marks=[pytest.mark.gpu] if device.is_gpu else [])
+
+
+def each_kernel(operation, devices=DEVICES):
+    """Parametrises `device` and `kernel` over an operation's kernel table."""
+    cases = [_case(d, name) for d in devices for name in kernels(operation, d) or [None]]
+    return pytest.mark.parametrize(("device", "kernel"), cases)
+
+
+each_device = pytest.mark.parametrize("device", [_case(device) for device in DEVICES])
+on_gpu = pytest.mark.parametrize("device", [_case(CUDA)])
+each_dtype = pytest.mark.parametrize("dtype", list(DTYPES))
+each_half_dtype = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+each_distribution = pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+
+
+def assert_accurate(result, expected, label=""):
+    """Holds a result to a `treadle.reference` function's dtype, shape and accuracy rule."""
+    __tracebackhide__ = True
+    assert reference.dtype_name(result.dtype) == expected.dtype, label
+    if expected.error(result) <= 1:
+        return
+    shares = reference.to_numpy(expected.shares(result))
+    worst = tuple(int(i) for i in np.unravel_index(shares.argmax(), shares.shape))
+    got, exact = (reference.to_numpy(reference.float64(x[worst])) for x in (result, expected.exact))
+    with np.printoptions(precision=5, threshold=16, edgeitems=6):
+        raise AssertionError(
+            f"{label} {(shares > 1).sum()} of {math.prod(shares.shape)} rows are inaccurate, "
+            f"first {np.argwhere(shares > 1)[:6].tolist()}. Row {worst} has {shares[worst]:.3g} "
+            f"times its allowed error:\n  got   {got}\n  exact {exact}".lstrip()
+        )
+
+
+def assert_equal(result, values):
+    """Checks every element against `values`, which broadcast. NaN equals NaN."""
+    __tracebackhide__ = True
+    got, wanted = (reference.to_numpy(reference.float64(x)) for x in (result, values))
+    np.testing.assert_array_equal(got, np.broadcast_to(wanted, got.shape))
+
+
+def assert_untouched(output):
+    """Checks that a `device.output` still holds only NaN, as it must after a refused call."""
+    __tracebackhide__ = True
+    assert_equal(output, np.nan)
