@@ -26,6 +26,11 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+set_target_properties(treadle_internal PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which first knew that nvcc has C++20
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 message(STATUS "Treadle: CUDA build for ${TREADLE_GPU_CODE} and sm_90a")
 
 find_package(Threads REQUIRED)
