@@ -1,1 +1,1 @@
-treadle_cuda_sources(context.cpp)
+treadle_cuda_sources(blas.cpp context.cpp)

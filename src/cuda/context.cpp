@@ -9,19 +9,6 @@ namespace {
 
 constexpr int oldest_compute_capability = 75;
 
-// Lets this thread allocate while one of its streams is being captured, which is when a framework
-// may first ask for a context.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 Device describe_device(int index) {
   int count = 0;
   check_status(cudaGetDeviceCount(&count), "find a CUDA device");
@@ -39,6 +26,7 @@ Device describe_device(int index) {
     fail(TREADLE_UNSUPPORTED, device.name, " is sm_", device.compute_capability,
          ", but the oldest supported GPU is sm_", oldest_compute_capability);
   }
+  device.has_cublaslt = Blas::is_installed();
   return device;
 }
 
@@ -52,6 +40,7 @@ std::unique_ptr<Context> Context::create(int index, void (*prepare_kernels)(cons
   check_status(cudaHostAlloc(&flag, sizeof(Fault), cudaHostAllocMapped | cudaHostAllocPortable),
                "allocate the error flag");
   context->fault_flag_ = new (flag) Fault(Fault::none);
+  if (context->device().has_cublaslt) context->blas_ = Blas::create();
   prepare_kernels(context->device());
   return context;
 }

@@ -7,11 +7,25 @@
 #include <memory>
 
 #include "core/context.h"
+#include "cuda/blas.h"
 
 namespace treadle::cuda {
 
 // What a kernel found wrong with indices in device memory. It stores one in `fault_flag()`.
 enum class Fault : int32_t { none, bad_offsets };
+
+// Lets this thread allocate while one of its streams is being captured, which is when a framework
+// may first ask for a context.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
 
 class Context final : public treadle_context {
  public:
@@ -27,7 +41,11 @@ class Context final : public treadle_context {
 
   Fault* fault_flag() const { return fault_flag_; }
 
+  // Only if the device `has_cublaslt`.
+  const Blas& blas() const { return *blas_; }
+
  private:
+  std::unique_ptr<Blas> blas_;
   Fault* fault_flag_ = nullptr;  // in mapped host memory, so both sides use this pointer
 };
 

@@ -8,4 +8,8 @@ namespace treadle::matmul {
 
 KernelTable<Problem> kernels();
 
+// Its rows in a CUDA build.
+extern const Kernel<Problem> cublaslt;
+extern const Kernel<Problem> cuda_tiled;
+
 }  // namespace treadle::matmul
