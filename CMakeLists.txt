@@ -38,6 +38,7 @@ function(treadle_sources)
   target_sources(treadle_internal PRIVATE ${ARGN})
 endfunction()
 
+include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 foreach(folder core cpu cuda attention glu hadamard matmul)
   add_subdirectory(src/${folder})

@@ -6,6 +6,7 @@
 #include "core/context.h"
 #include "core/versioned.h"
 #include "cpu/device.h"
+#include "cpu/threads.h"
 #include "glu/kernels.h"
 #include "hadamard/kernels.h"
 #include "matmul/kernels.h"

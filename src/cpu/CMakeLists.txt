@@ -1,1 +1,2 @@
-treadle_sources(device.cpp)
+treadle_sources(device.cpp scratch.cpp threads.cpp)
+treadle_cpu_sources(convert.cpp)
