@@ -1,1 +1,2 @@
 treadle_sources(api.cpp kernels.cpp)
+treadle_cuda_sources(cuda/gate.cu)

@@ -1,7 +1,18 @@
 #include "glu/kernels.h"
 
+#include <initializer_list>
+
 namespace treadle::glu {
 
-KernelTable<Problem> kernels() { return {}; }
+KernelTable<Problem> kernels() {
+  static constexpr std::initializer_list<const Kernel<Problem>*> table{
+#ifdef TREADLE_WITH_CUDA
+      &cuda_dense,
+      &cuda_interleaved,
+      &cuda_strided,
+#endif
+  };
+  return table;
+}
 
 }  // namespace treadle::glu

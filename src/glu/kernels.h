@@ -6,6 +6,10 @@
 
 namespace treadle::glu {
 
+extern const Kernel<Problem> cuda_dense;
+extern const Kernel<Problem> cuda_interleaved;
+extern const Kernel<Problem> cuda_strided;
+
 KernelTable<Problem> kernels();
 
 }  // namespace treadle::glu

@@ -1,1 +1,3 @@
 treadle_sources(api.cpp kernels.cpp)
+treadle_cuda_sources(cuda/shuffle.cu)
+treadle_sm90_sources(cuda/mma.cu)

@@ -57,8 +57,7 @@ Scaling scaling_of(double scale, int block) {
   require(std::abs(scale) <= std::numeric_limits<float>::max(), "scale is ", scale,
           ", but must be within float32's range");
   const double factor = scale / std::sqrt(block);
-  const int lowest = std::numeric_limits<float>::min_exponent;
-  const double before = std::ldexp(1.0, std::clamp(std::ilogb(factor), lowest, 0));
+  const double before = std::max(std::ldexp(1.0, std::min(std::ilogb(factor), 0)), 1.0 / max_block);
   return {static_cast<float>(before), static_cast<float>(factor / before)};
 }
 

@@ -1,7 +1,18 @@
 #include "hadamard/kernels.h"
 
+#include <initializer_list>
+
 namespace treadle::hadamard {
 
-KernelTable<Problem> kernels() { return {}; }
+KernelTable<Problem> kernels() {
+  static constexpr std::initializer_list<const Kernel<Problem>*> table{
+#ifdef TREADLE_WITH_CUDA
+      &sm90_mma,
+      &cuda_dense,
+      &cuda_strided,
+#endif
+  };
+  return table;
+}
 
 }  // namespace treadle::hadamard

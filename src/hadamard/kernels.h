@@ -6,6 +6,10 @@
 
 namespace treadle::hadamard {
 
+extern const Kernel<Problem> sm90_mma;
+extern const Kernel<Problem> cuda_dense;
+extern const Kernel<Problem> cuda_strided;
+
 KernelTable<Problem> kernels();
 
 }  // namespace treadle::hadamard

@@ -31,8 +31,9 @@ struct Part {
   Loops<operand_count> loops;
 };
 
-// scale / sqrt(block), as two factors around the butterflies. The first is a power of two, so sums
-// that would be exact stay exact, yet none overflows unless a result does.
+// scale / sqrt(block), as two factors around the butterflies. The first is a power of two from
+// 1 / max_block to 1, so sums that would be exact stay exact, yet none overflows unless a result
+// does.
 struct Scaling {
   float before = 1;
   float after = 1;
