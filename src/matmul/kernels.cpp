@@ -1,16 +1,20 @@
 #include "matmul/kernels.h"
 
-#include <initializer_list>
+#include <array>
+
+#include "cpu/kernel_rows.h"
 
 namespace treadle::matmul {
 
+TREADLE_DECLARE_CPU_ROWS(few_rows)
+TREADLE_DECLARE_CPU_ROWS(packed)
+
 KernelTable<Problem> kernels() {
-  static constexpr std::initializer_list<const Kernel<Problem>*> table{
+  static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-      &cublaslt,
-      &cuda_tiled,
+      &cublaslt, &cuda_tiled,
 #endif
-  };
+      TREADLE_CPU_ROWS(few_rows), TREADLE_CPU_ROWS(packed)};
   return table;
 }
 

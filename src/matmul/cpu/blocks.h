@@ -1,0 +1,32 @@
+// Moves blocks of a product's matrices, of any dtype and strides, to and from rows of floats.
+#pragma once
+
+#include <cstdint>
+
+#include "matmul/problem.h"
+
+namespace treadle::matmul::inline TREADLE_ISA {
+
+// A rectangle of a matrix.
+struct Block {
+  int64_t first_row;
+  int64_t rows;
+  int64_t first_column;
+  int64_t columns;
+};
+
+// Rows that are `pitch` floats apart, each with room for a whole number of vectors.
+struct Floats {
+  float* data;
+  int64_t pitch;
+
+  float* row(int64_t index) const { return data + index * pitch; }
+};
+
+// Fills each row's last vector with zeros.
+void read_block(const Matrix& matrix, const Block& block, Floats floats);
+
+// Adds the bias to a block of finished sums, and writes them to out.
+void write_block(const Product& product, const Block& block, Floats sums);
+
+}  // namespace treadle::matmul::inline TREADLE_ISA

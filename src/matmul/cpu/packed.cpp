@@ -1,0 +1,143 @@
+// The CPU kernel for any problem. A task sums one block of out. For each slice of the depth it
+// copies a's rows to floats, which stay in L2, and sweeps them with one panel of b after another,
+// which stays in L1. Only those copies see a dtype or a stride.
+#include <algorithm>
+
+#include "cpu/kernel_rows.h"
+#include "cpu/scratch.h"
+#include "cpu/simd.h"
+#include "cpu/threads.h"
+#include "matmul/cpu/blocks.h"
+
+namespace treadle::matmul::inline TREADLE_ISA {
+namespace {
+
+using namespace cpu;
+
+// A tile's sums fill three quarters of the registers. At the bottom edge it loses a third at a
+// time.
+constexpr int tile_vectors = 2;
+constexpr int tile_columns = tile_vectors * lanes;
+constexpr int tile_rows = registers * 3 / 4 / tile_vectors;
+constexpr int row_step = tile_rows / 3;
+
+constexpr int64_t slice_depth = 256;
+constexpr int64_t max_block_size = 512;
+
+// Pitches are kept off powers of two, at which a tile's rows would share a cache set.
+constexpr int64_t line_floats = cache_line_bytes / sizeof(float);
+constexpr int64_t a_pitch = slice_depth + line_floats;
+
+// sums (+)= a [rows, depth] @ panel [depth, tile_columns]
+template <int rows>
+void multiply_tile(const float* a, const float* panel, int64_t depth, Floats sums, bool is_first) {
+  Vec tile[rows][tile_vectors] = {};
+  for (int64_t k = 0; k < depth; ++k) {
+    Vec b[tile_vectors];
+    unroll<tile_vectors>(
+        [&](auto j) TREADLE_INLINE_LAMBDA { b[j] = load(panel + k * tile_columns + j * lanes); });
+    unroll<rows>([&](auto i) TREADLE_INLINE_LAMBDA {
+      const Vec value = splat(a[i * a_pitch + k]);
+      unroll<tile_vectors>(
+          [&](auto j) TREADLE_INLINE_LAMBDA { tile[i][j] = fma(value, b[j], tile[i][j]); });
+    });
+  }
+  unroll<rows * tile_vectors>([&](auto index) TREADLE_INLINE_LAMBDA {
+    constexpr int i = index / tile_vectors;
+    constexpr int j = index % tile_vectors;
+    float* sum = sums.row(i) + j * lanes;
+    store(sum, is_first ? tile[i][j] : tile[i][j] + load(sum));
+  });
+}
+
+// `rows` is a multiple of `row_step`.
+void multiply_panel(const float* a, int64_t rows, const float* panel, int64_t depth, Floats sums,
+                    bool is_first) {
+  for (int64_t row = 0; row < rows; row += tile_rows) {
+    const auto multiply = rows - row >= tile_rows ? multiply_tile<tile_rows>
+                          : rows - row > row_step ? multiply_tile<2 * row_step>
+                                                  : multiply_tile<row_step>;
+    multiply(a + row * a_pitch, panel, depth, {sums.row(row), sums.pitch}, is_first);
+  }
+}
+
+void multiply_block(const Product& product, const Block& block) {
+  const int64_t rows = round_up(block.rows, row_step);
+  const int64_t sums_pitch = round_up(block.columns, tile_columns) + line_floats;
+  const Scratch<float> a(rows * a_pitch);
+  const Scratch<float> panel(slice_depth * tile_columns);
+  const Scratch<float> sums(rows * sums_pitch);
+  std::fill(&a[block.rows * a_pitch], &a[rows * a_pitch], 0.0F);
+
+  // A depth of 0 takes one pass too, which leaves zeros.
+  for (int64_t k = 0; k == 0 || k < product.depth; k += slice_depth) {
+    const int64_t depth = std::min(slice_depth, product.depth - k);
+    read_block(product.a, {block.first_row, block.rows, k, depth}, {a.data(), a_pitch});
+    for (int64_t column = 0; column < block.columns; column += tile_columns) {
+      const int64_t columns = std::min<int64_t>(tile_columns, block.columns - column);
+      if (columns < tile_columns) std::fill_n(panel.data(), depth * tile_columns, 0.0F);
+      read_block(product.b, {k, depth, block.first_column + column, columns},
+                 {panel.data(), tile_columns});
+      multiply_panel(a.data(), rows, panel.data(), depth, {&sums[column], sums_pitch}, k == 0);
+    }
+  }
+  write_block(product, block, {sums.data(), sums_pitch});
+}
+
+// An axis of out, cut into nearly equal parts between tiles.
+struct Cut {
+  int64_t size;
+  int64_t tile;
+  int64_t parts = ceil_div(size, max_block_size);
+
+  int64_t tiles() const { return ceil_div(size, tile); }
+  int64_t start(int64_t part) const {
+    return std::min(size, (part * (tiles() / parts) + std::min(part, tiles() % parts)) * tile);
+  }
+  int64_t length(int64_t part) const { return start(part + 1) - start(part); }
+};
+
+// Every block copies its own operands, so blocks stay as large and as square as they can while the
+// threads' last round of them leaves at most an eighth of the time idle.
+void share_among(int threads, int64_t products, Cut& rows, Cut& columns) {
+  while (true) {
+    const int64_t tasks = products * rows.parts * columns.parts;
+    if (8 * tasks >= 7 * round_up(tasks, threads)) return;
+    const auto room = [](const Cut& cut) {
+      return cut.parts < cut.tiles() ? cut.size / cut.parts : 0;
+    };
+    Cut& longer = room(rows) > room(columns) ? rows : columns;
+    if (room(longer) == 0) return;
+    ++longer.parts;
+  }
+}
+
+void run(const Problem& given, const Launch& launch) {
+  const Matrix& out = given.first.out;
+  const bool has_dense_columns = out.row_stride == 1 && out.column_stride != 1;
+  const Problem problem = has_dense_columns ? given.transposed() : given;
+  const int64_t products = problem.batch.count();
+  Cut rows{problem.first.rows, tile_rows};
+  Cut columns{problem.first.columns, tile_columns};
+
+  // About four vector multiply-adds a nanosecond, and as long again to move each sum and each of b.
+  const double vectors = static_cast<double>(products * columns.tiles()) * tile_vectors;
+  const double steps =
+      static_cast<double>(rows.size + tile_rows) * static_cast<double>(problem.first.depth + lanes);
+  const int threads = threads_for(launch.device(), vectors * steps / 4);
+  share_among(threads, products, rows, columns);
+
+  parallel_for(threads, products * rows.parts * columns.parts, [&](int64_t task) {
+    const int64_t row = task % rows.parts;
+    const int64_t column = task / rows.parts % columns.parts;
+    multiply_block(
+        problem.product(task / rows.parts / columns.parts),
+        {rows.start(row), rows.length(row), columns.start(column), columns.length(column)});
+  });
+}
+
+}  // namespace
+
+TREADLE_DEFINE_CPU_ROW(packed, .run = run);
+
+}  // namespace treadle::matmul::inline TREADLE_ISA
