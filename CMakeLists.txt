@@ -7,6 +7,7 @@ list(JOIN version_parts . version)
 project(treadle VERSION ${version} LANGUAGES C CXX)
 
 option(TREADLE_CUDA "Build the GPU kernels, if nvcc is found" ON)
+option(TREADLE_PYTHON "Build the Python module, and copy it and the library to python/treadle" OFF)
 option(TREADLE_TESTS "Build the C++ tests" OFF)
 option(TREADLE_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -51,6 +52,10 @@ target_include_directories(treadle PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
 if(LINUX)
   target_link_options(treadle PRIVATE
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/abi/exports.map LINKER:--no-undefined)
+endif()
+
+if(TREADLE_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(TREADLE_TESTS)

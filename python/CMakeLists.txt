@@ -1,0 +1,23 @@
+# The Python package's one extension module, which serves every Python from 3.11 on.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+add_library(treadle_native MODULE
+  native/array.cpp native/call.cpp native/module.cpp native/operations.cpp)
+target_link_libraries(treadle_native PRIVATE treadle Python::Module)
+target_compile_definitions(treadle_native PRIVATE Py_LIMITED_API=0x030B0000)
+set_target_properties(treadle_native PROPERTIES
+  PREFIX ""
+  OUTPUT_NAME _native
+  SUFFIX .abi3.so
+  BUILD_WITH_INSTALL_RPATH ON
+  INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+
+if(SKBUILD)
+  install(TARGETS treadle treadle_native LIBRARY DESTINATION treadle COMPONENT python)
+else()
+  # Completes the package in the checkout, from whichever build folder was built last.
+  add_custom_target(treadle_python ALL
+    COMMAND ${CMAKE_COMMAND} -E copy_if_different
+      $<TARGET_FILE:treadle> $<TARGET_FILE:treadle_native> ${CMAKE_CURRENT_SOURCE_DIR}/treadle
+    DEPENDS treadle treadle_native)
+endif()

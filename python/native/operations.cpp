@@ -1,0 +1,224 @@
+// Fills each operation's argument struct. The library checks it.
+#include "operations.h"
+
+#include <algorithm>
+
+#include "call.h"
+
+namespace treadle::python {
+namespace {
+
+constexpr Choice alignments[] = {{"bottom_right", TREADLE_ALIGN_BOTTOM_RIGHT},
+                                 {"top_left", TREADLE_ALIGN_TOP_LEFT}};
+
+constexpr Choice activations[] = {{"sigmoid", TREADLE_ACTIVATION_SIGMOID},
+                                  {"silu", TREADLE_ACTIVATION_SILU},
+                                  {"gelu", TREADLE_ACTIVATION_GELU},
+                                  {"gelu_tanh", TREADLE_ACTIVATION_GELU_TANH},
+                                  {"gelu_quick", TREADLE_ACTIVATION_GELU_QUICK},
+                                  {"relu", TREADLE_ACTIVATION_RELU},
+                                  {"swiglu_oai", TREADLE_ACTIVATION_SWIGLU_OAI}};
+
+constexpr Choice gates[] = {
+    {"first", TREADLE_GATE_FIRST}, {"second", TREADLE_GATE_SECOND}, {"even", TREADLE_GATE_EVEN}};
+
+constexpr Choice dtype_names[] = {{"float16", 0}, {"bfloat16", 1}, {"float32", 2}};
+constexpr treadle_dtype dtypes[] = {float16, bfloat16, float32};
+
+// The arguments in a form that structured bindings can name.
+template <size_t count>
+std::array<PyObject*, count> unpack(PyObject* const* arguments) {
+  std::array<PyObject*, count> unpacked{};
+  std::copy_n(arguments, count, unpacked.begin());
+  return unpacked;
+}
+
+template <class Args>
+Args defaults(void (*init)(Args*, size_t)) {
+  Args args;
+  init(&args, sizeof args);
+  return args;
+}
+
+// ---- Attention ---------------------------------------------------------------------------------
+
+Object attention(PyObject* const* arguments) {
+  const auto [q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, return_lse, out, lse,
+              kernel] = unpack<12>(arguments);
+  Call call("attention", kernel);
+  auto args = defaults(treadle_attention_args_init);
+  args.q = call.input(q, "q");
+  args.k = call.input(k, "k");
+  args.v = call.input(v, "v");
+  args.cu_seqlens_q = call.optional_input(cu_seqlens_q, "cu_seqlens_q");
+  args.cu_seqlens_k = call.optional_input(cu_seqlens_k, "cu_seqlens_k");
+  if (scale != Py_None) args.scale = call.real(scale, "scale");
+  args.causal = call.flag(causal, "causal") ? 1 : 0;
+  args.align = call.choice(align, "align", alignments);
+
+  Shape shape(*args.q);
+  shape.set(-1, Shape(*args.v)[-1]);
+  const Result result = call.output(out, "out", shape, args.q->dtype);
+  args.out = result.tensor;
+
+  std::optional<Result> sums;
+  if (call.flag(return_lse, "return_lse")) {
+    const Shape packed{shape[-2], shape[-3]};
+    const Shape dense{shape[-4], shape[-2], shape[-3]};
+    sums = call.output(lse, "lse", args.cu_seqlens_q != nullptr ? packed : dense, float32);
+    args.lse = sums->tensor;
+  }
+  return call.finish<treadle_attention_plan, treadle_attention>(args, result, sums);
+}
+
+// ---- Matmul ------------------------------------------------------------------------------------
+
+Result product_output(Call& call, PyObject* out, PyObject* out_dtype, const Shape& shape,
+                      treadle_dtype left, treadle_dtype right) {
+  if (out_dtype == Py_None) return call.output(out, "out", shape, left == right ? left : float32);
+  const int32_t index = call.choice(out_dtype, "out_dtype", dtype_names);
+  const Result result = call.output(out, "out", shape, dtypes[index]);
+  if (result.tensor->dtype != dtypes[index]) {
+    call.refuse(TREADLE_INVALID_DTYPE, "out_dtype",
+                "is " + std::string(dtype_names[index].name) + ", but out has another dtype");
+  }
+  return result;
+}
+
+Shape product_shape(const Shape& a, const Shape& b) {
+  Shape shape = a.rank() >= b.rank() ? a : b;
+  for (int axis = -shape.rank(); axis < -2; ++axis) {
+    shape.set(axis, a[axis] == 0 || b[axis] == 0 ? 0 : std::max(a[axis], b[axis]));
+  }
+  shape.set(-2, a[-2]);
+  shape.set(-1, b[-1]);
+  return shape;
+}
+
+Object matmul(PyObject* const* arguments) {
+  const auto [a, b, bias, out_dtype, out, kernel] = unpack<6>(arguments);
+  Call call("matmul", kernel);
+  auto args = defaults(treadle_matmul_args_init);
+  args.a = call.input(a, "a");
+  args.b = call.input(b, "b");
+  args.bias = call.optional_input(bias, "bias");
+
+  const Shape shape = product_shape(Shape(*args.a), Shape(*args.b));
+  const Result result = product_output(call, out, out_dtype, shape, args.a->dtype, args.b->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_matmul_plan, treadle_matmul>(args, result);
+}
+
+Object linear(PyObject* const* arguments) {
+  const auto [x, weight, bias, out_dtype, out, kernel] = unpack<6>(arguments);
+  Call call("linear", kernel);
+  auto args = defaults(treadle_linear_args_init);
+  args.x = call.input(x, "x");
+  args.weight = call.input(weight, "weight");
+  args.bias = call.optional_input(bias, "bias");
+
+  Shape shape(*args.x);
+  shape.set(-1, Shape(*args.weight)[-2]);
+  const Result result =
+      product_output(call, out, out_dtype, shape, args.x->dtype, args.weight->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_linear_plan, treadle_linear>(args, result);
+}
+
+// ---- Hadamard ----------------------------------------------------------------------------------
+
+// In C, zero means what None does here.
+int64_t block_of(const Call& call, PyObject* block) {
+  if (block == Py_None) return 0;
+  const int64_t size = call.integer(block, "block");
+  if (size == 0) call.refuse(TREADLE_INVALID_VALUE, "block", "is 0, but must be positive or None");
+  return size;
+}
+
+Object hadamard(PyObject* const* arguments) {
+  const auto [x, block, scale, pre, post, out, kernel] = unpack<7>(arguments);
+  Call call("hadamard", kernel);
+  auto args = defaults(treadle_hadamard_args_init);
+  args.x = call.input(x, "x");
+  args.pre = call.optional_input(pre, "pre");
+  args.post = call.optional_input(post, "post");
+  args.block = block_of(call, block);
+  args.scale = call.real(scale, "scale");
+
+  const Result result = call.output(out, "out", Shape(*args.x), args.x->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_hadamard_plan, treadle_hadamard>(args, result);
+}
+
+Object hadamard_pair(PyObject* const* arguments) {
+  const auto [x1, x2, block, scale, pre1, pre2, post1, post2, out1, out2, kernel] =
+      unpack<11>(arguments);
+  Call call("hadamard_pair", kernel);
+  auto args = defaults(treadle_hadamard_pair_args_init);
+  args.x[0] = call.input(x1, "x1");
+  args.x[1] = call.input(x2, "x2");
+  args.pre[0] = call.optional_input(pre1, "pre[0]");
+  args.pre[1] = call.optional_input(pre2, "pre[1]");
+  args.post[0] = call.optional_input(post1, "post[0]");
+  args.post[1] = call.optional_input(post2, "post[1]");
+  args.block = block_of(call, block);
+  args.scale = call.real(scale, "scale");
+
+  const Result first = call.output(out1, "out[0]", Shape(*args.x[0]), args.x[0]->dtype);
+  const Result second = call.output(out2, "out[1]", Shape(*args.x[1]), args.x[1]->dtype);
+  args.out[0] = first.tensor;
+  args.out[1] = second.tensor;
+  return call.finish<treadle_hadamard_pair_plan, treadle_hadamard_pair>(args, first, second);
+}
+
+// ---- Gated activations -------------------------------------------------------------------------
+
+Object glu(PyObject* const* arguments) {
+  const auto [x, dim, activation, gate, alpha, limit, out, kernel] = unpack<8>(arguments);
+  Call call("glu", kernel);
+  auto args = defaults(treadle_glu_args_init);
+  args.x = call.input(x, "x");
+  args.dim = call.integer(dim, "dim");
+  args.activation = call.choice(activation, "activation", activations);
+  args.gate = call.choice(gate, "gate", gates);
+  args.alpha = call.real(alpha, "alpha");
+  args.limit = call.real(limit, "limit");
+
+  Shape shape(*args.x);
+  const int64_t axis = args.dim < 0 ? args.dim : args.dim - shape.rank();
+  shape.set(axis, shape[axis] / 2);
+  const Result result = call.output(out, "out", shape, args.x->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_glu_plan, treadle_glu>(args, result);
+}
+
+Object gated(PyObject* const* arguments) {
+  const auto [gate, value, activation, alpha, limit, out, kernel] = unpack<7>(arguments);
+  Call call("gated", kernel);
+  auto args = defaults(treadle_gated_args_init);
+  args.gate = call.input(gate, "gate");
+  args.value = call.input(value, "value");
+  args.activation = call.choice(activation, "activation", activations);
+  args.alpha = call.real(alpha, "alpha");
+  args.limit = call.real(limit, "limit");
+
+  const Result result = call.output(out, "out", Shape(*args.gate), args.gate->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_gated_plan, treadle_gated>(args, result);
+}
+
+}  // namespace
+
+PyMethodDef* operations() {
+  static PyMethodDef table[] = {method<attention, 12>("attention"),
+                                method<matmul, 6>("matmul"),
+                                method<linear, 6>("linear"),
+                                method<hadamard, 7>("hadamard"),
+                                method<hadamard_pair, 11>("hadamard_pair"),
+                                method<glu, 8>("glu"),
+                                method<gated, 7>("gated"),
+                                {}};
+  return table;
+}
+
+}  // namespace treadle::python

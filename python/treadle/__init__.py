@@ -1,0 +1,37 @@
+"""Attention, matmul, Hadamard rotation and gated activations for NumPy, PyTorch, CuPy and JAX."""
+
+from treadle import _native
+from treadle._errors import (
+    AxisError,
+    DeviceError,
+    DTypeError,
+    Error,
+    InvalidValueError,
+    UnsupportedError,
+)
+from treadle._inspection import Device, Explanation, check, devices, explain, kernels
+from treadle._operations import attention, gated, glu, hadamard, hadamard_pair, linear, matmul
+
+__version__ = _native.version()
+
+__all__ = [
+    "AxisError",
+    "DTypeError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Explanation",
+    "InvalidValueError",
+    "UnsupportedError",
+    "attention",
+    "check",
+    "devices",
+    "explain",
+    "gated",
+    "glu",
+    "hadamard",
+    "hadamard_pair",
+    "kernels",
+    "linear",
+    "matmul",
+]

@@ -1,0 +1,80 @@
+# The extension module built from python/native. All arguments are positional.
+from typing import Any, TypeAlias
+
+_Array: TypeAlias = Any
+_Device: TypeAlias = tuple[int, int]
+_Kernel: TypeAlias = str | tuple[str | None] | None
+
+def version() -> str: ...
+def gpu_count() -> int: ...
+def used_gpus() -> list[int]: ...
+def device_info(device: _Device, /) -> tuple[str, str, int]: ...
+def kernel_name(device: _Device | None, operation: str, index: int, /) -> str | None: ...
+def check(device: _Device, stream: int, /) -> None: ...
+def can_exchange(array_type: type, /) -> bool: ...
+def attention(
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    scale: float | None,
+    causal: bool,
+    align: str,
+    cu_seqlens_q: _Array,
+    cu_seqlens_k: _Array,
+    return_lse: bool,
+    out: _Array,
+    lse: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def matmul(
+    a: _Array, b: _Array, bias: _Array, out_dtype: str | None, out: _Array, kernel: _Kernel, /
+) -> Any: ...
+def linear(
+    x: _Array, weight: _Array, bias: _Array, out_dtype: str | None, out: _Array, kernel: _Kernel, /
+) -> Any: ...
+def hadamard(
+    x: _Array,
+    block: int | None,
+    scale: float,
+    pre: _Array,
+    post: _Array,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def hadamard_pair(
+    x1: _Array,
+    x2: _Array,
+    block: int | None,
+    scale: float,
+    pre1: _Array,
+    pre2: _Array,
+    post1: _Array,
+    post2: _Array,
+    out1: _Array,
+    out2: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def glu(
+    x: _Array,
+    dim: int,
+    activation: str,
+    gate: str,
+    alpha: float,
+    limit: float,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def gated(
+    gate: _Array,
+    value: _Array,
+    activation: str,
+    alpha: float,
+    limit: float,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...

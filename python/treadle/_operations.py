@@ -1,0 +1,248 @@
+"""The operations. Each refuses the options that it lacks, and leaves all else to the C library.
+
+Every one takes `out=`, an array to write instead of a new one, and `kernel=`, a name from
+`treadle.kernels` to run instead of the best that serves the call.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from treadle import _native
+from treadle._errors import InvalidValueError, refuse_options
+from treadle._frameworks import Array, dtype_name
+
+_BLOCK_SIZE = (128, 128)
+_NEITHER = (None, None)
+
+
+def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under torch.compile, makes the call a graph break inside which nothing is compiled."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        function = torch.compiler.disable(function)
+    return function
+
+
+def _pair(operation: str, name: str, value: object) -> Sequence[Any]:
+    if value is None:
+        return _NEITHER
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise InvalidValueError(f"{operation}: {name} must be a pair, of arrays or None")
+    return value
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    block_mask: Array | None = None,
+    block_size: tuple[int, int] = _BLOCK_SIZE,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
+    kv_starts: Array | None = None,
+    page_table: Array | None = None,
+    q_offset: int = 0,
+    k_offset: int = 0,
+    out_dtype: object = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """softmax(scale * q . k) v, for q [B, Sq, H, D], k [B, Sk, Hk, D] and v [B, Sk, Hk, Dv].
+
+    Head h reads KV head h // (H / Hk), and `scale` defaults to D^-0.5. With `causal`, query i sees
+    the keys up to i + Sk - Sq, or up to i if `align` is "top_left". A row that sees no key gives 0.
+
+    With `cu_seqlens_q` (int32 [B + 1]) the batch is packed: the arrays lose their first axis, and
+    sequence b is rows cu_seqlens[b] up to cu_seqlens[b + 1]. `cu_seqlens_k` defaults to it.
+
+    With `return_lse` the result is (out, lse), and `out=` may be such a pair. lse is the log of
+    each row's sum, float32 [B, H, Sq] or packed [H, Tq].
+
+    Results always repeat bit for bit, whatever `deterministic` is. The other options are refused.
+    """
+    # The first test is the quick one that every call pays for.
+    if (
+        not window is softcap is alibi_slopes is sinks is bias is mask is block_mask is None
+        or not seed is q_lengths is kv_lengths is kv_starts is page_table is num_splits is None
+        or block_size is not _BLOCK_SIZE
+        or out_dtype is not None
+        or dropout
+        or q_offset
+        or k_offset
+        or batch_invariant
+    ):
+        refuse_options(
+            "attention",
+            window=window is not None,
+            softcap=softcap is not None,
+            alibi_slopes=alibi_slopes is not None,
+            sinks=sinks is not None,
+            bias=bias is not None,
+            mask=mask is not None,
+            block_mask=block_mask is not None,
+            block_size=block_size not in (_BLOCK_SIZE, list(_BLOCK_SIZE)),
+            dropout=dropout,
+            seed=seed is not None,
+            q_lengths=q_lengths is not None,
+            kv_lengths=kv_lengths is not None,
+            kv_starts=kv_starts is not None,
+            page_table=page_table is not None,
+            q_offset=q_offset,
+            k_offset=k_offset,
+            out_dtype=out_dtype is not None
+            and dtype_name(out_dtype) != dtype_name(getattr(q, "dtype", None)),
+            num_splits=num_splits is not None,
+            batch_invariant=batch_invariant,
+        )
+    lse = None
+    if return_lse and isinstance(out, tuple | list):
+        out, lse = _pair("attention", "out", out)
+    return _eager(_native.attention)(
+        q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, return_lse, out, lse, kernel
+    )
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    bias: Array | None = None,
+    activation: str | None = None,
+    out_dtype: object = None,
+    precision: str = "exact",
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """a @ b + bias, for a [..., M, K], b [..., K, N] and bias [N], summed in float32.
+
+    On each batch axis one size must divide the other, and the smaller side repeats in runs: sizes
+    2 and 6 use matrices 0, 0, 0, 1, 1, 1.
+    `alpha`, `beta`, `activation` and `precision` are refused.
+    """
+    if alpha != 1 or beta != 0 or activation is not None or precision != "exact":
+        refuse_options(
+            "matmul",
+            alpha=alpha != 1,
+            beta=beta != 0,
+            activation=activation is not None,
+            precision=precision != "exact",
+        )
+    dtype = None if out_dtype is None else dtype_name(out_dtype)
+    return _eager(_native.matmul)(a, b, bias, dtype, out, kernel)
+
+
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    out_dtype: object = None,
+    precision: str = "exact",
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """x @ weight.T + bias, for x [..., K], weight [N, K] and bias [N]. `precision` is refused."""
+    if precision != "exact":
+        refuse_options("linear", precision=True)
+    dtype = None if out_dtype is None else dtype_name(out_dtype)
+    return _eager(_native.linear)(x, weight, bias, dtype, out, kernel)
+
+
+def hadamard(
+    x: Array,
+    *,
+    block: int | None = None,
+    scale: float = 1.0,
+    pre: Array | None = None,
+    post: Array | None = None,
+    transpose: bool = False,
+    base: Array | None = None,
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """post * (scale / sqrt(block)) * H (pre * x), for each run of `block` along the last axis.
+
+    `block` is a power of two and defaults to the whole axis; `pre` and `post` are as long as that
+    axis. `out` may be x itself. H is symmetric, so `transpose` changes nothing. `base` is refused.
+    """
+    if base is not None:
+        refuse_options("hadamard", base=True)
+    return _eager(_native.hadamard)(x, block, scale, pre, post, out, kernel)
+
+
+def hadamard_pair(
+    x1: Array,
+    x2: Array,
+    *,
+    block: int | None = None,
+    scale: float = 1.0,
+    pre: Sequence[Array | None] = _NEITHER,
+    post: Sequence[Array | None] = _NEITHER,
+    out: Sequence[Array | None] | None = None,
+    kernel: str | None = None,
+) -> tuple[Array, Array]:
+    """`hadamard` of two arrays in one launch. `pre`, `post` and `out` are pairs."""
+    pre1, pre2 = _pair("hadamard_pair", "pre", pre)
+    post1, post2 = _pair("hadamard_pair", "post", post)
+    out1, out2 = _pair("hadamard_pair", "out", out)
+    results: tuple[Array, Array] = _eager(_native.hadamard_pair)(
+        x1, x2, block, scale, pre1, pre2, post1, post2, out1, out2, kernel
+    )
+    return results
+
+
+def glu(
+    x: Array,
+    dim: int = -1,
+    *,
+    activation: str = "sigmoid",
+    gate: str = "second",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """`gated` of the two parts of axis `dim`. By default it equals torch.nn.functional.glu.
+
+    The gate is the "first" or the "second" half, or the "even" entries.
+    """
+    return _eager(_native.glu)(x, dim, activation, gate, alpha, limit, out, kernel)
+
+
+def gated(
+    gate: Array,
+    value: Array,
+    *,
+    activation: str = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """activation(gate) * value. `out` may be either input.
+
+    `activation` is "sigmoid", "silu", "gelu", "gelu_tanh", "gelu_quick", "relu" or "swiglu_oai".
+    The last gives g * sigmoid(alpha * g) * (clamp(value, -limit, limit) + 1), g = min(gate, limit).
+    """
+    return _eager(_native.gated)(gate, value, activation, alpha, limit, out, kernel)
