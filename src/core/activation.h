@@ -27,6 +27,8 @@ struct Gating {
 };
 
 // `Math` names a `Value`, which is a float or a vector of them, and supplies:
+//   fma(x, y, c) x * y + c, for a float c
+//   abs(x)
 //   exp2(x)      infinity where the result overflows, and zero where it underflows
 //   inverse(x)   1 / x, for x from 1 to infinity
 // A comparison with NaN is false, and each choice below then keeps the NaN.
@@ -56,21 +58,21 @@ struct Activations {
   TREADLE_HOST_DEVICE static Value gelu_tanh(Value x) {
     constexpr float linear = -2 * 0.7978845608F * log2_e;  // sqrt(2 / pi)
     constexpr float cubic = 0.044715F * linear;
-    return weigh(x, logistic(x * (x * x * cubic + linear)));
+    return weigh(x, logistic(x * Math::fma(x, x * cubic, linear)));
   }
 
   // The normal distribution's tail beyond |x| is exp(-x^2 / 2) times a polynomial in
   // t = 1 / (1 + 5 |x| / 16). This minimax fit has a relative error of 2.1e-7 until the tail
   // underflows, whereas 1 + erf(x) has lost every digit by x = -6.
   TREADLE_HOST_DEVICE static Value gelu(Value x) {
-    const Value t = Math::inverse(1.0F + 0.3125F * (x < 0.0F ? -x : x));
+    const Value t = Math::inverse(1.0F + 0.3125F * Math::abs(x));
     Value fit = t * 0.0352588438F - 0.135502115F;
-    fit = fit * t + 0.139816695F;
-    fit = fit * t - 0.004001444F;
-    fit = fit * t + 0.105112094F;
-    fit = fit * t + 0.10976486F;
-    fit = fit * t + 0.124887754F;
-    fit = fit * t + 0.124663414F;
+    fit = Math::fma(fit, t, 0.139816695F);
+    fit = Math::fma(fit, t, -0.004001444F);
+    fit = Math::fma(fit, t, 0.105112094F);
+    fit = Math::fma(fit, t, 0.10976486F);
+    fit = Math::fma(fit, t, 0.124887754F);
+    fit = Math::fma(fit, t, 0.124663414F);
     const Value tail = fit * t * Math::exp2(x * x * (-log2_e / 2));
     return weigh(x, x < 0.0F ? tail : 1.0F - tail);
   }

@@ -8,6 +8,9 @@ namespace treadle::cuda {
 struct ActivationMath {
   using Value = float;
 
+  __device__ __forceinline__ static float fma(float x, float y, float c) { return fmaf(x, y, c); }
+  __device__ __forceinline__ static float abs(float x) { return fabsf(x); }
+
   __device__ __forceinline__ static float exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

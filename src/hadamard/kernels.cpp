@@ -11,6 +11,7 @@ KernelTable<Problem> kernels() {
       &cuda_dense,
       &cuda_strided,
 #endif
+      TREADLE_CPU_ROWS(vector),
   };
   return table;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel.h"
+#include "cpu/kernel_rows.h"
 #include "hadamard/problem.h"
 
 namespace treadle::hadamard {
@@ -9,6 +10,7 @@ namespace treadle::hadamard {
 extern const Kernel<Problem> sm90_mma;
 extern const Kernel<Problem> cuda_dense;
 extern const Kernel<Problem> cuda_strided;
+TREADLE_DECLARE_CPU_ROWS(vector)
 
 KernelTable<Problem> kernels();
 
