@@ -1,1 +1,2 @@
-treadle_sources(api.cpp kernels.cpp)
+treadle_sources(api.cpp kernels.cpp cpu/schedule.cpp)
+treadle_cpu_sources(cpu/tiled.cpp)

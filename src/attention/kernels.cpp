@@ -1,7 +1,16 @@
 #include "attention/kernels.h"
 
+#include <array>
+
+#include "cpu/kernel_rows.h"
+
 namespace treadle::attention {
 
-KernelTable<Problem> kernels() { return {}; }
+TREADLE_DECLARE_CPU_ROWS(tiled)
+
+KernelTable<Problem> kernels() {
+  static constexpr std::array table{TREADLE_CPU_ROWS(tiled)};
+  return table;
+}
 
 }  // namespace treadle::attention

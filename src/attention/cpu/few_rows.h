@@ -1,0 +1,149 @@
+// Attention for a tile of a few rows, as when a model generates text. It is bound by memory.
+//
+// Channels lie along the lanes, so no lane is idle and K and V are read where they lie.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "attention/cpu/task.h"
+
+namespace treadle::attention::TREADLE_ISA {
+
+// From here on the rows fill enough lanes for ManyRows to be faster.
+inline constexpr int most_few_rows = 8;
+
+// Works on blocks of `rows` rows, which share each load of a key or a value.
+template <int rows>
+class FewRows {
+ public:
+  explicit FewRows(const Task& task)
+      : task_(task),
+        blocks_(ceil_div(task.tile.rows, rows)),
+        head_dim_(round_up(task.problem.head_dim, lanes)),
+        value_dim_(round_up(task.problem.value_dim, lanes)),
+        queries_(most_few_rows * head_dim_),
+        sums_(most_few_rows * value_dim_),
+        staged_(key_tile * std::max(head_dim_, value_dim_)) {}
+
+  void run() {
+    for (int row = 0; row < blocks_ * rows; ++row)
+      task_.read_query(row, &queries_[row * head_dim_]);
+    std::fill_n(sums_.data(), value_dim_ * blocks_ * rows, 0.0F);
+    std::array<Softmax<rows>, most_blocks> softmaxes;
+    for (int block = 0; block < blocks_; ++block) {
+      softmaxes[block] = task_.start_softmax<rows>(block * rows);
+    }
+
+    const CpuTile& tile = task_.tile;
+    for (int first_key = tile.key_begin; first_key < tile.key_end; first_key += key_tile) {
+      const int keys = std::min(key_tile, tile.key_end - first_key);
+      for_each_block(task_.keys, first_key, keys,
+                     [&](int block, const auto& key_rows) { score(block, key_rows, keys); });
+      for (int block = 0; block < blocks_; ++block) {
+        shrink_[block] = softmaxes[block].update(scores_[block], 1, ceil_div(keys, keys_per_vector),
+                                                 first_key, task_.scale);
+      }
+      for_each_block(task_.values, first_key, keys, [&](int block, const auto& value_rows) {
+        add_values<widest>(block, value_rows, keys, 0);
+      });
+    }
+
+    for (int row = 0; row < tile.rows; ++row) {
+      const Softmax<rows>& softmax = softmaxes[row / rows];
+      task_.finish(row, &sums_[row * value_dim_], softmax.maximum[row % rows],
+                   softmax.sum[row % rows]);
+    }
+  }
+
+ private:
+  static constexpr int key_tile = 32;
+  static constexpr int keys_per_vector = Softmax<rows>::keys_per_vector;
+  static constexpr int most_blocks = most_few_rows / rows;
+  static constexpr int widest = std::min(8, registers / 2 / rows);  // vectors of channels at once
+
+  // One tile of dense rows of whole vectors.
+  template <class Element>
+  struct DenseRows {
+    const Element* first;
+    int64_t stride;
+    int64_t ahead;  // from an element to the one that is prefetched beside it
+
+    TREADLE_INLINE Vec read(int key, int64_t channel) const {
+      const Element* address = first + key * stride + channel;
+      __builtin_prefetch(address + ahead, 0, 2);
+      return load(address);
+    }
+  };
+
+  // Calls `body(block, dense rows)`, on a copy unless the source's own rows are such.
+  template <class Body>
+  void for_each_block(const KeyRows& source, int first_key, int keys, const Body& body) {
+    const int64_t channels = round_up(source.channels, lanes);
+    const bool in_place = source.channel_stride == 1 && channels == source.channels;
+    if (!in_place) source.stage(first_key, keys, staged_.data(), channels);
+    const int keys_ahead = std::min(key_tile, task_.tile.key_end - first_key - keys);
+    with_element(in_place ? source.dtype : DType::float32, [&]<class Element>(Element) {
+      const void* first = in_place ? static_cast<const void*>(source[first_key]) : staged_.data();
+      const int64_t stride = in_place ? source.row_bytes / int64_t{sizeof(Element)} : channels;
+      const DenseRows<Element> dense{static_cast<const Element*>(first), stride,
+                                     in_place ? keys_ahead * stride : 0};
+      for (int block = 0; block < blocks_; ++block) body(block, dense);
+    });
+  }
+
+  // scores = q * k. Each lane of a vector of scores is the sum of one vector of products.
+  template <class Element>
+  void score(int block, const DenseRows<Element> key_rows, int keys) {
+    const int64_t head_dim = head_dim_;
+    const float* queries = &queries_[head_dim * block * rows];
+    for (int first = 0; first < keys; first += keys_per_vector) {
+      Vec products[lanes] = {};
+      for (int64_t channel = 0; channel < head_dim; channel += lanes) {
+        unroll<keys_per_vector>([&](auto i) TREADLE_INLINE_LAMBDA {
+          const Vec key = key_rows.read(std::min(first + i, keys - 1), channel);
+          unroll<rows>([&](auto row) TREADLE_INLINE_LAMBDA {
+            Vec& product = products[i * rows + row];
+            product = fma(key, load(queries + row * head_dim + channel), product);
+          });
+        });
+      }
+      scores_[block][first / keys_per_vector] = reduce_add_each(products);
+    }
+  }
+
+  // sums = shrink * sums + weights * v, from `channel` on: `vectors` at a time, then fewer.
+  template <int vectors, class Element>
+  void add_values(int block, const DenseRows<Element> value_rows, int keys, int64_t channel) {
+    const auto* weights = reinterpret_cast<const float*>(scores_[block]);
+    for (; channel + vectors * lanes <= value_dim_; channel += vectors * lanes) {
+      Vec added[rows][vectors] = {};
+      for (int key = 0; key < keys; ++key) {
+        unroll<vectors>([&](auto v) TREADLE_INLINE_LAMBDA {
+          const Vec value = value_rows.read(key, channel + v * lanes);
+          unroll<rows>([&](auto row) TREADLE_INLINE_LAMBDA {
+            added[row][v] = fma(splat(weights[key * rows + row]), value, added[row][v]);
+          });
+        });
+      }
+      unroll<rows * vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
+        const int row = at / vectors;
+        float* sums = &sums_[(block * rows + row) * value_dim_ + channel + at % vectors * lanes];
+        store(sums, fma(load(sums), splat(shrink_[block][row]), added[row][at % vectors]));
+      });
+    }
+    if constexpr (vectors > 1) add_values<vectors / 2>(block, value_rows, keys, channel);
+  }
+
+  Vec scores_[most_blocks][key_tile / keys_per_vector];  // as floats, [block][key][row]
+  Vec shrink_[most_blocks];
+  const Task& task_;
+  int blocks_;
+  int64_t head_dim_;  // rounded up to whole vectors, as is value_dim_
+  int64_t value_dim_;
+  Scratch<float> queries_;
+  Scratch<float> sums_;
+  Scratch<float> staged_;
+};
+
+}  // namespace treadle::attention::TREADLE_ISA

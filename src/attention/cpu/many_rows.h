@@ -1,0 +1,194 @@
+// Attention for a tile of many rows, which is bound by arithmetic.
+//
+// Rows lie along the lanes: queries, scores and sums are all held transposed. Both products then
+// broadcast single elements of K and V, which need no transposing, and the softmax never crosses
+// lanes.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "attention/cpu/task.h"
+
+namespace treadle::attention::TREADLE_ISA {
+
+// A block of results, `strip` keys or channels by one panel of rows, takes 3/4 of the registers.
+inline constexpr int panel_vectors = 3;
+inline constexpr int panel_rows = panel_vectors * lanes;
+inline constexpr int strip = registers / 4;
+
+// Calls `finish(i, v, sum over step of scalars[i * across + step * along] * panel[step][v])`.
+template <int vectors, class Finish>
+TREADLE_INLINE void multiply_strip(const float* scalars, int64_t across, int64_t along,
+                                   const Vec* panel, int steps, const Finish& finish) {
+  Vec sums[strip][vectors] = {};
+  const Vec* const end = panel + steps * vectors;
+  do {
+    Vec rows[vectors];
+    unroll<vectors>([&](auto v) TREADLE_INLINE_LAMBDA { rows[v] = panel[v]; });
+    unroll<strip>([&](auto i) TREADLE_INLINE_LAMBDA {
+      const Vec scalar = splat(scalars[i * across]);
+      unroll<vectors>([&](auto v)
+                          TREADLE_INLINE_LAMBDA { sums[i][v] = fma(scalar, rows[v], sums[i][v]); });
+    });
+    scalars += along;
+    panel += vectors;
+  } while (panel != end);
+  unroll<strip * vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
+    finish(at / vectors, at % vectors, sums[at / vectors][at % vectors]);
+  });
+}
+
+class ManyRows {
+ public:
+  explicit ManyRows(const Task& task)
+      : task_(task),
+        row_vectors_(ceil_div(task.tile.rows, lanes)),
+        head_dim_(round_up(task.problem.head_dim, lanes)),
+        value_dim_(round_up(task.problem.value_dim, lanes)),
+        stride_(padded(std::max(head_dim_, value_dim_))),
+        softmaxes_(row_vectors_),
+        queries_(row_vectors_ * head_dim_),
+        sums_(row_vectors_ * value_dim_),
+        scores_(int64_t{panel_vectors} * key_tile),
+        keys_(key_tile * stride_),
+        values_(key_tile * stride_) {}
+
+  void run() {
+    for (int vector = 0; vector < row_vectors_; ++vector) start(vector);
+    std::fill_n(sums_.data(), row_vectors_ * value_dim_, Vec{});
+
+    const CpuTile& tile = task_.tile;
+    for (int first_key = tile.key_begin; first_key < tile.key_end; first_key += key_tile) {
+      stage(first_key, std::min(key_tile, tile.key_end - first_key));
+      for (int vector = 0; vector < row_vectors_; vector += panel_vectors) {
+        const int last_row = std::min(vector * lanes + panel_rows, tile.rows) - 1;
+        const int keys = std::min(key_tile, task_.key_end(last_row) - first_key);
+        if (keys <= 0) continue;
+        switch (panel_width(vector)) {
+          case 1: attend<1>(vector, first_key, keys); break;
+          case 2: attend<2>(vector, first_key, keys); break;
+          default: attend<panel_vectors>(vector, first_key, keys);
+        }
+      }
+    }
+
+    for (int vector = 0; vector < row_vectors_; ++vector) finish(vector);
+  }
+
+ private:
+  static constexpr int key_tile = 128;
+
+  // An odd number of cache lines, so that a column of staged values spreads over all of L1's sets.
+  static int64_t padded(int64_t floats) {
+    constexpr int64_t line = cache_line_bytes / sizeof(float);
+    return (ceil_div(floats, line) | 1) * line;
+  }
+
+  // In vectors, of the panel that holds this one. Only the last may be narrow.
+  int64_t panel_width(int vector) const {
+    return std::min(panel_vectors, row_vectors_ - vector / panel_vectors * panel_vectors);
+  }
+
+  // A vector's first channel in memory that is laid out as [panel][channel][vector of the panel].
+  static Vec* column(const Scratch<Vec>& memory, int64_t channels, int vector) {
+    const int within = vector % panel_vectors;
+    return memory.data() + (vector - within) * channels + within;
+  }
+
+  // One panel meets one tile of keys.
+  template <int vectors>
+  void attend(int vector, int first_key, int keys) {
+    // scores = k * q
+    const Vec* queries = column(queries_, head_dim_, vector);
+    for (int key = 0; key < keys; key += strip) {
+      prefetch();
+      Vec* scores = &scores_[int64_t{key} * vectors];
+      multiply_strip<vectors>(&keys_[key * stride_], stride_, 1, queries, task_.problem.head_dim,
+                              [&](int i, int v, Vec score)
+                                  TREADLE_INLINE_LAMBDA { scores[i * vectors + v] = score; });
+    }
+
+    Vec shrink[vectors];
+    for (int v = 0; v < vectors; ++v) {
+      shrink[v] = softmaxes_[vector + v].update(&scores_[v], vectors, keys, first_key, task_.scale);
+    }
+
+    // sums = shrink * sums + v * weights
+    for (int channel = 0; channel < task_.problem.value_dim; channel += strip) {
+      prefetch();
+      Vec* sums = column(sums_, value_dim_, vector) + int64_t{channel} * vectors;
+      multiply_strip<vectors>(&values_[channel], 1, stride_, scores_.data(), keys,
+                              [&](int i, int v, Vec added) TREADLE_INLINE_LAMBDA {
+                                sums[i * vectors + v] =
+                                    fma(sums[i * vectors + v], shrink[v], added);
+                              });
+    }
+  }
+
+  void stage(int first_key, int keys) {
+    task_.keys.stage(first_key, keys, keys_.data(), stride_);
+    task_.values.stage(first_key, keys, values_.data(), stride_);
+    std::fill(&keys_[keys * stride_], &keys_[round_up(keys, strip) * stride_], 0.0F);
+    next_prefetch_ = first_key + keys;
+    prefetch_end_ = std::min(next_prefetch_ + key_tile, task_.tile.key_end);
+  }
+
+  // Fetches the next tile a row at a time, so that no strip waits for memory.
+  TREADLE_INLINE void prefetch() {
+    if (next_prefetch_ == prefetch_end_) return;
+    task_.keys.prefetch(next_prefetch_);
+    task_.values.prefetch(next_prefetch_++);
+  }
+
+  // `start` and `finish` transpose a vector's rows, through the memory that later stages keys.
+  void start(int vector) {
+    std::construct_at(&softmaxes_[vector], task_.start_softmax<lanes>(vector * lanes));
+    for (int lane = 0; lane < lanes; ++lane) {
+      task_.read_query(vector * lanes + lane, &keys_[lane * stride_]);
+    }
+    Vec* queries = column(queries_, head_dim_, vector);
+    const int64_t width = panel_width(vector);
+    for (int channel = 0; channel < head_dim_; channel += lanes) {
+      Vec block[lanes];
+      unroll<lanes>([&](auto i)
+                        TREADLE_INLINE_LAMBDA { block[i] = load(&keys_[i * stride_ + channel]); });
+      transpose(block);
+      unroll<lanes>([&](auto i)
+                        TREADLE_INLINE_LAMBDA { queries[(channel + i) * width] = block[i]; });
+    }
+  }
+
+  void finish(int vector) {
+    const Vec* sums = column(sums_, value_dim_, vector);
+    const int64_t width = panel_width(vector);
+    for (int channel = 0; channel < value_dim_; channel += lanes) {
+      Vec block[lanes];
+      unroll<lanes>([&](auto i) TREADLE_INLINE_LAMBDA { block[i] = sums[(channel + i) * width]; });
+      transpose(block);
+      unroll<lanes>([&](auto i)
+                        TREADLE_INLINE_LAMBDA { store(&keys_[i * stride_ + channel], block[i]); });
+    }
+    const Softmax<lanes>& softmax = softmaxes_[vector];
+    for (int lane = 0; lane < std::min(lanes, task_.tile.rows - vector * lanes); ++lane) {
+      task_.finish(vector * lanes + lane, &keys_[lane * stride_], softmax.maximum[lane],
+                   softmax.sum[lane]);
+    }
+  }
+
+  const Task& task_;
+  int row_vectors_;
+  int64_t head_dim_;  // rounded up to whole vectors, as is value_dim_
+  int64_t value_dim_;
+  int64_t stride_;  // of staged keys and values
+  Scratch<Softmax<lanes>> softmaxes_;
+  Scratch<Vec> queries_;
+  Scratch<Vec> sums_;
+  Scratch<Vec> scores_;  // [key][vector of the panel]
+  Scratch<float> keys_;
+  Scratch<float> values_;
+  int next_prefetch_ = 0;
+  int prefetch_end_ = 0;
+};
+
+}  // namespace treadle::attention::TREADLE_ISA

@@ -1,0 +1,117 @@
+// From products q . k to weights: the scale, the mask, and the softmax that sees one tile at a
+// time. Everything works lane by lane, whichever rows and keys the lanes stand for.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "attention/problem.h"
+#include "cpu/simd.h"
+
+namespace treadle::attention::TREADLE_ISA {
+
+using namespace cpu;
+
+// scale * log2(e) as two factors: one of at most 1, with the sign, for the queries, and one of at
+// least 1 for differences from a row's maximum. So no scale makes a score overflow, and a hidden
+// score stays -inf under a scale that is zero or negative.
+struct Scale {
+  float of_differences;
+  float of_queries;
+
+  explicit Scale(float scale)
+      : of_differences(std::max(1.0F, std::abs(scale * std::numbers::log2e_v<float>))),
+        of_queries(scale * std::numbers::log2e_v<float> / of_differences) {}
+
+  // The weight of a score that lies `difference` from the maximum. The subtraction comes first,
+  // since fusing it with the multiplication would leave a residue at huge scores.
+  TREADLE_INLINE Vec weight(Vec difference) const {
+    return exp2_bounded(difference * of_differences);
+  }
+
+  float log_sum(float maximum, float sum) const {
+    return static_cast<float>(std::numbers::ln2 * of_differences * maximum + std::log(sum));
+  }
+};
+
+// All that happens to the scores of one vector's rows before the softmax.
+class Scoring {
+ public:
+  Scoring() = default;
+
+  // `query_of(lane)` must give its least query at lane 0.
+  template <class QueryOf>
+  Scoring(const Band& band, const QueryOf& query_of) {
+    for (int lane = 0; lane < lanes; ++lane) key_ends_[lane] = band.key_end(query_of(lane));
+  }
+
+  // The scores of earlier keys need no `apply`.
+  int plain_key_end() const { return key_ends_[0]; }
+
+  TREADLE_INLINE Vec apply(Vec scores, Ints keys) const {
+    return keys < key_ends_ ? scores : splat(-std::numeric_limits<float>::infinity());
+  }
+
+ private:
+  Ints key_ends_{};
+};
+
+// Combines the lanes that lie a multiple of `period` apart.
+template <int period, class Combine>
+TREADLE_INLINE Vec fold(Vec v, const Combine& combine) {
+  if constexpr (period >= lanes) {
+    return v;
+  } else {
+    return fold<2 * period>(combine(v, swap_lanes<period>(v)), combine);
+  }
+}
+
+// The running softmax of `rows` rows. A vector of scores holds lanes / rows keys, rows fastest.
+template <int rows>
+struct Softmax {
+  static constexpr int keys_per_vector = lanes / rows;
+
+  Scoring scoring;
+  Vec maximum = splat(std::numeric_limits<float>::lowest());  // finite, so that -inf - it is no NaN
+  Vec sum{};
+
+  // Turns `count` vectors of scores, `stride` vectors apart, into weights. Returns the factor by
+  // which sums over earlier keys shrink.
+  Vec update(Vec* scores, int64_t stride, int count, int first_key, const Scale scale) {
+    const Ints lane_keys = lane_indices() / rows + first_key;
+    const int plain = std::max(0, scoring.plain_key_end() - first_key) / keys_per_vector;
+    for (int at = plain; at < count; ++at) {
+      scores[at * stride] = scoring.apply(scores[at * stride], lane_keys + at * keys_per_vector);
+    }
+
+    const Vec top = fold<rows>(max(largest(scores, stride, count), maximum), max);
+    Vec added{};
+    for (int at = 0; at < count; ++at) {
+      scores[at * stride] = scale.weight(scores[at * stride] - top);
+      added += scores[at * stride];
+    }
+
+    const Vec shrink = scale.weight(maximum - top);
+    maximum = top;
+    sum = fma(sum, shrink, fold<rows>(added, [](Vec a, Vec b) { return a + b; }));
+    return shrink;
+  }
+
+ private:
+  // In four chains, since each maximum takes four cycles.
+  TREADLE_INLINE static Vec largest(const Vec* scores, int64_t stride, int count) {
+    Vec tops[4] = {scores[0], scores[0], scores[0], scores[0]};
+    int at = 0;
+    for (; at + 4 <= count; at += 4) {
+      unroll<4>([&](auto chain) TREADLE_INLINE_LAMBDA {
+        tops[chain] = max(tops[chain], scores[(at + chain) * stride]);
+      });
+    }
+    for (; at < count; ++at) tops[0] = max(tops[0], scores[at * stride]);
+    return max(max(tops[0], tops[1]), max(tops[2], tops[3]));
+  }
+};
+
+}  // namespace treadle::attention::TREADLE_ISA
