@@ -1,0 +1,400 @@
+// Header-only C++20 over the C ABI. treadle.h says what each argument means.
+//
+//   const treadle::Context context;
+//   treadle::attention(context, {.q = q, .k = k, .v = v, .out = out, .causal = true});
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "treadle/treadle.h"
+
+// The inline namespace keeps these names apart from the library's own.
+namespace treadle {
+inline namespace v0 {
+
+class Error : public std::runtime_error {
+ public:
+  Error(treadle_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+  treadle_status status() const { return status_; }
+
+ private:
+  treadle_status status_;
+};
+
+// Throws this thread's latest error unless `status` is TREADLE_OK.
+inline void throw_if_failed(treadle_status status) {
+  if (status != TREADLE_OK) throw Error(status, treadle_last_error());
+}
+
+// ---- Tensors -----------------------------------------------------------------------------------
+
+inline constexpr treadle_device cpu{TREADLE_CPU, 0};
+constexpr treadle_device cuda(int32_t index = 0) { return {TREADLE_CUDA, index}; }
+
+inline constexpr treadle_dtype float16{TREADLE_FLOAT, 16, 1};
+inline constexpr treadle_dtype bfloat16{TREADLE_BFLOAT, 16, 1};
+inline constexpr treadle_dtype float32{TREADLE_FLOAT, 32, 1};
+inline constexpr treadle_dtype int32{TREADLE_INT, 32, 1};
+
+// A shape, or strides in elements.
+class Sizes {
+ public:
+  Sizes() = default;
+  Sizes(std::initializer_list<int64_t> sizes) : Sizes(std::span(sizes.begin(), sizes.size())) {}
+  explicit Sizes(std::span<const int64_t> sizes) : count_(static_cast<int32_t>(sizes.size())) {
+    if (sizes.size() > values_.size()) {
+      throw Error(TREADLE_INVALID_VALUE, "a tensor has " + std::to_string(sizes.size()) +
+                                             " axes, but the limit is " +
+                                             std::to_string(values_.size()));
+    }
+    std::copy(sizes.begin(), sizes.end(), values_.begin());
+  }
+
+  const int64_t* data() const { return values_.data(); }
+  int32_t size() const { return count_; }
+
+ private:
+  std::array<int64_t, TREADLE_MAX_RANK> values_{};
+  int32_t count_ = 0;
+};
+
+// A view that borrows its elements and owns its shape. The default one is an absent tensor.
+class Tensor {
+ public:
+  Tensor() = default;
+
+  // Dense, last axis fastest.
+  Tensor(const void* data, treadle_dtype dtype, const Sizes& shape, treadle_device device = cpu)
+      : data_(data), device_(device), dtype_(dtype), shape_(shape) {}
+
+  Tensor with_strides(const Sizes& strides) const {
+    if (strides.size() != shape_.size()) {
+      throw Error(TREADLE_INVALID_VALUE, "a tensor has " + std::to_string(shape_.size()) +
+                                             " axes, but " + std::to_string(strides.size()) +
+                                             " strides");
+    }
+    Tensor strided = *this;
+    strided.strides_ = strides;
+    return strided;
+  }
+
+  explicit operator bool() const { return dtype_.bits != 0; }
+
+  // The C struct, which points into this object.
+  treadle_tensor view() const {
+    // One struct serves inputs and outputs; the library writes only to the latter.
+    void* data = const_cast<void*>(data_);  // NOLINT(cppcoreguidelines-pro-type-const-cast)
+    const int64_t* strides = strides_.size() > 0 ? strides_.data() : nullptr;
+    return {data, device_, shape_.size(), dtype_, shape_.data(), strides, 0};
+  }
+
+ private:
+  const void* data_ = nullptr;
+  treadle_device device_ = cpu;
+  treadle_dtype dtype_{};
+  Sizes shape_;
+  Sizes strides_;
+};
+
+// ---- Contexts and launches ---------------------------------------------------------------------
+
+// Thread-safe and movable. Work launched through it must finish before it is destroyed.
+class Context {
+ public:
+  // No `threads` follows the host program's OpenMP setting.
+  explicit Context(treadle_device device = cpu, int64_t threads = 0) {
+    treadle_context_options options;
+    treadle_context_options_init(&options, sizeof options);
+    options.threads = threads;
+    treadle_context* created = nullptr;
+    throw_if_failed(treadle_context_create(device, &options, &created));
+    handle_.reset(created);
+  }
+
+  treadle_context* get() const { return handle_.get(); }
+
+  treadle_device_info info() const {
+    treadle_device_info info{};
+    info.struct_size = sizeof info;
+    throw_if_failed(treadle_context_info(get(), &info));
+    return info;
+  }
+
+  // The kernels of "attention", "linear" and so on that this device can run, best first.
+  std::vector<const char*> kernels(const char* operation) const {
+    std::vector<const char*> names;
+    for (const char* name = nullptr;; names.push_back(name)) {
+      throw_if_failed(treadle_kernel_name(get(), operation, names.size(), &name));
+      if (name == nullptr) return names;
+    }
+  }
+
+  // Waits for the stream, and throws if a GPU kernel met a bad index.
+  void check(void* stream = nullptr) const { throw_if_failed(treadle_check(get(), stream)); }
+
+ private:
+  struct Destroy {
+    void operator()(treadle_context* context) const { treadle_context_destroy(context); }
+  };
+  std::unique_ptr<treadle_context, Destroy> handle_;
+};
+
+struct Launch {
+  void* stream = nullptr;
+  void* workspace = nullptr;
+  size_t workspace_bytes = 0;
+};
+
+// ---- Arguments ---------------------------------------------------------------------------------
+
+enum class Align : uint8_t {
+  bottom_right = TREADLE_ALIGN_BOTTOM_RIGHT,
+  top_left = TREADLE_ALIGN_TOP_LEFT,
+};
+
+enum class Activation : uint8_t {
+  sigmoid = TREADLE_ACTIVATION_SIGMOID,
+  silu = TREADLE_ACTIVATION_SILU,
+  gelu = TREADLE_ACTIVATION_GELU,
+  gelu_tanh = TREADLE_ACTIVATION_GELU_TANH,
+  gelu_quick = TREADLE_ACTIVATION_GELU_QUICK,
+  relu = TREADLE_ACTIVATION_RELU,
+  swiglu_oai = TREADLE_ACTIVATION_SWIGLU_OAI,
+};
+
+enum class Gate : uint8_t {
+  second = TREADLE_GATE_SECOND,
+  first = TREADLE_GATE_FIRST,
+  even = TREADLE_GATE_EVEN,
+};
+
+// Every member has an initialiser, so that compilers do not warn of the ones that a call omits.
+// NOLINTBEGIN(readability-redundant-member-init)
+
+struct AttentionArgs {
+  Tensor q{}, k{}, v{}, out{}, lse{}, cu_seqlens_q{}, cu_seqlens_k{};
+  std::optional<double> scale{};
+  bool causal = false;
+  Align align = Align::bottom_right;
+  const char* kernel = nullptr;
+};
+
+struct MatmulArgs {
+  Tensor a{}, b{}, bias{}, out{};
+  const char* kernel = nullptr;
+};
+
+struct LinearArgs {
+  Tensor x{}, weight{}, bias{}, out{};
+  const char* kernel = nullptr;
+};
+
+struct HadamardArgs {
+  Tensor x{}, pre{}, post{}, out{};
+  int64_t block = 0;
+  double scale = 1;
+  const char* kernel = nullptr;
+};
+
+struct HadamardPairArgs {
+  std::array<Tensor, 2> x{}, pre{}, post{}, out{};
+  int64_t block = 0;
+  double scale = 1;
+  const char* kernel = nullptr;
+};
+
+struct GluArgs {
+  Tensor x{}, out{};
+  int64_t dim = -1;
+  Activation activation = Activation::sigmoid;
+  Gate gate = Gate::second;
+  std::optional<double> alpha{}, limit{};
+  const char* kernel = nullptr;
+};
+
+struct GatedArgs {
+  Tensor gate{}, value{}, out{};
+  Activation activation = Activation::silu;
+  std::optional<double> alpha{}, limit{};
+  const char* kernel = nullptr;
+};
+
+// NOLINTEND(readability-redundant-member-init)
+
+namespace detail {
+
+// Holds the C views of one call's tensors.
+class Views {
+ public:
+  const treadle_tensor* operator()(const Tensor& tensor) {
+    return tensor ? &(views_.at(count_++) = tensor.view()) : nullptr;
+  }
+
+ private:
+  std::array<treadle_tensor, 8> views_{};
+  size_t count_ = 0;
+};
+
+// An operation's C arguments, with its entry points.
+template <class Args>
+struct Call {
+  Call(void (*init)(Args*, size_t),
+       treadle_status (*plan_entry)(treadle_context*, const Args*, treadle_plan*),
+       treadle_status (*run_entry)(treadle_context*, const Args*, const treadle_launch*))
+      : plan(plan_entry), run(run_entry) {
+    init(&args, sizeof args);
+  }
+
+  Args args{};
+  treadle_status (*plan)(treadle_context*, const Args*, treadle_plan*);
+  treadle_status (*run)(treadle_context*, const Args*, const treadle_launch*);
+};
+
+inline auto lower(const AttentionArgs& given, Views& view) {
+  Call call(treadle_attention_args_init, treadle_attention_plan, treadle_attention);
+  call.args.q = view(given.q);
+  call.args.k = view(given.k);
+  call.args.v = view(given.v);
+  call.args.out = view(given.out);
+  call.args.lse = view(given.lse);
+  call.args.cu_seqlens_q = view(given.cu_seqlens_q);
+  call.args.cu_seqlens_k = view(given.cu_seqlens_k);
+  call.args.scale = given.scale.value_or(call.args.scale);
+  call.args.causal = given.causal ? 1 : 0;
+  call.args.align = static_cast<int32_t>(given.align);
+  return call;
+}
+
+inline auto lower(const MatmulArgs& given, Views& view) {
+  Call call(treadle_matmul_args_init, treadle_matmul_plan, treadle_matmul);
+  call.args.a = view(given.a);
+  call.args.b = view(given.b);
+  call.args.bias = view(given.bias);
+  call.args.out = view(given.out);
+  return call;
+}
+
+inline auto lower(const LinearArgs& given, Views& view) {
+  Call call(treadle_linear_args_init, treadle_linear_plan, treadle_linear);
+  call.args.x = view(given.x);
+  call.args.weight = view(given.weight);
+  call.args.bias = view(given.bias);
+  call.args.out = view(given.out);
+  return call;
+}
+
+inline auto lower(const HadamardArgs& given, Views& view) {
+  Call call(treadle_hadamard_args_init, treadle_hadamard_plan, treadle_hadamard);
+  call.args.x = view(given.x);
+  call.args.pre = view(given.pre);
+  call.args.post = view(given.post);
+  call.args.out = view(given.out);
+  call.args.block = given.block;
+  call.args.scale = given.scale;
+  return call;
+}
+
+inline auto lower(const HadamardPairArgs& given, Views& view) {
+  Call call(treadle_hadamard_pair_args_init, treadle_hadamard_pair_plan, treadle_hadamard_pair);
+  for (size_t side = 0; side < 2; ++side) {
+    call.args.x[side] = view(given.x[side]);
+    call.args.pre[side] = view(given.pre[side]);
+    call.args.post[side] = view(given.post[side]);
+    call.args.out[side] = view(given.out[side]);
+  }
+  call.args.block = given.block;
+  call.args.scale = given.scale;
+  return call;
+}
+
+inline auto lower(const GluArgs& given, Views& view) {
+  Call call(treadle_glu_args_init, treadle_glu_plan, treadle_glu);
+  call.args.x = view(given.x);
+  call.args.out = view(given.out);
+  call.args.dim = given.dim;
+  call.args.activation = static_cast<int32_t>(given.activation);
+  call.args.gate = static_cast<int32_t>(given.gate);
+  call.args.alpha = given.alpha.value_or(call.args.alpha);
+  call.args.limit = given.limit.value_or(call.args.limit);
+  return call;
+}
+
+inline auto lower(const GatedArgs& given, Views& view) {
+  Call call(treadle_gated_args_init, treadle_gated_plan, treadle_gated);
+  call.args.gate = view(given.gate);
+  call.args.value = view(given.value);
+  call.args.out = view(given.out);
+  call.args.activation = static_cast<int32_t>(given.activation);
+  call.args.alpha = given.alpha.value_or(call.args.alpha);
+  call.args.limit = given.limit.value_or(call.args.limit);
+  return call;
+}
+
+template <class Args>
+void run(const Context& context, const Args& args, const Launch& launch) {
+  Views views;
+  auto call = lower(args, views);
+  call.args.kernel = args.kernel;
+  const treadle_launch c_launch{sizeof c_launch, launch.stream, launch.workspace,
+                                launch.workspace_bytes};
+  throw_if_failed(call.run(context.get(), &call.args, &c_launch));
+}
+
+}  // namespace detail
+
+// ---- Operations --------------------------------------------------------------------------------
+
+// The kernel that a call would run, and its workspace. The tensors may have null data.
+template <class Args>
+treadle_plan plan(const Context& context, const Args& args) {
+  detail::Views views;
+  auto call = detail::lower(args, views);
+  call.args.kernel = args.kernel;
+  treadle_plan result{};
+  result.struct_size = sizeof result;
+  throw_if_failed(call.plan(context.get(), &call.args, &result));
+  return result;
+}
+
+inline void attention(const Context& context, const AttentionArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void matmul(const Context& context, const MatmulArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void linear(const Context& context, const LinearArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void hadamard(const Context& context, const HadamardArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void hadamard_pair(const Context& context, const HadamardPairArgs& args,
+                          Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void glu(const Context& context, const GluArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void gated(const Context& context, const GatedArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+}  // namespace v0
+}  // namespace treadle
