@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+find_package(Threads REQUIRED)
 
 # Tests of the library's internals.
 file(GLOB internal_tests CONFIGURE_DEPENDS internal/*_test.cpp)
@@ -6,3 +7,47 @@ add_executable(treadle_internal_tests ${internal_tests})
 target_link_libraries(treadle_internal_tests PRIVATE
   "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_internal>" GTest::gmock_main)
 add_test(NAME internal COMMAND treadle_internal_tests)
+
+# Programs that see only what a user does: the public headers and the shared library. They find it
+# by a relative path, so that they can be carried to another machine.
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+add_executable(treadle_abi_tests
+  abi/operations.cpp abi/c_api_test.cpp abi/cpp_api_test.cpp abi/threads_test.cpp)
+target_link_libraries(treadle_abi_tests PRIVATE treadle GTest::gmock_main Threads::Threads)
+target_compile_options(treadle_abi_tests PRIVATE -O0)  # quicker to compile
+if(TREADLE_WITH_CUDA)
+  target_sources(treadle_abi_tests PRIVATE abi/gpu_test.cpp)
+  target_include_directories(treadle_abi_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(treadle_abi_tests PRIVATE ${TREADLE_CUDART} ${CMAKE_DL_LIBS})
+endif()
+add_test(NAME abi COMMAND treadle_abi_tests)
+
+# The examples of docs/c-api.md, taken from the page itself.
+function(treadle_documented_example language expected_output)
+  set(page ${PROJECT_SOURCE_DIR}/docs/c-api.md)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+  file(READ ${page} text)
+  string(REGEX MATCH "```${language}\n(#include[^`]*)```" block "${text}")
+  set(source "${CMAKE_MATCH_1}")
+  file(CONFIGURE OUTPUT example.${language} CONTENT "@source@" @ONLY)
+  add_executable(treadle_${language}_example ${CMAKE_CURRENT_BINARY_DIR}/example.${language})
+  target_link_libraries(treadle_${language}_example PRIVATE treadle)
+  set_target_properties(treadle_${language}_example PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_test(NAME ${language}_example COMMAND treadle_${language}_example)
+  set_tests_properties(${language}_example PROPERTIES PASS_REGULAR_EXPRESSION "${expected_output}")
+endfunction()
+treadle_documented_example(c "^5 -1 -2 0\n$")
+treadle_documented_example(cpp "^[a-z0-9_]+: 1 2\n$")
+
+# Building the C example also shows that treadle.h is strict C99, and that no struct has padding.
+set_target_properties(treadle_c_example PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_compile_options(treadle_c_example PRIVATE -Wall -Wextra -Wpadded -pedantic -Werror)
+target_compile_options(treadle_cpp_example PRIVATE
+  -Wmissing-field-initializers -Wshadow -Wconversion -pedantic -Werror)
+
+if(LINUX)
+  add_test(NAME linkage COMMAND ${CMAKE_COMMAND}
+    -DLIBRARY=$<TARGET_FILE:treadle> -DHEADER=${PROJECT_SOURCE_DIR}/include/treadle/treadle.h
+    -DNM=${CMAKE_NM} -DREADELF=${CMAKE_READELF} -P ${CMAKE_CURRENT_SOURCE_DIR}/abi/linkage.cmake)
+endif()

@@ -1,0 +1,139 @@
+// treadle.hpp hands every argument on, and turns statuses into exceptions.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "treadle/treadle.hpp"
+
+namespace treadle {
+namespace {
+
+using Floats = std::vector<float>;
+
+Tensor view(const Floats& values, const Sizes& shape) { return {values.data(), float32, shape}; }
+Tensor view(const Floats& values) { return view(values, {std::ssize(values)}); }
+
+auto is_near(const Floats& values) { return testing::Pointwise(testing::FloatNear(1e-5F), values); }
+
+auto throws(const char* words) { return testing::ThrowsMessage<Error>(testing::HasSubstr(words)); }
+
+TEST(CppApi, Attention) {
+  const Context context;
+  const Floats q{1, 1, 1};
+  const Floats k{2, 2};
+  const Floats v{1, 3};
+  const std::array<int32_t, 2> q_offsets{0, 3};
+  const std::array<int32_t, 2> k_offsets{0, 2};
+  Floats out(3);
+  Floats lse(3);
+  AttentionArgs args{.q = view(q, {3, 1, 1}),
+                     .k = view(k, {2, 1, 1}),
+                     .v = view(v, {2, 1, 1}),
+                     .out = view(out, {3, 1, 1}),
+                     .lse = view(lse, {1, 3}),
+                     .cu_seqlens_q = {q_offsets.data(), int32, {2}},
+                     .cu_seqlens_k = {k_offsets.data(), int32, {2}},
+                     .causal = true};
+  attention(context, args);
+  EXPECT_THAT(out, is_near({0, 1, 2}));
+  EXPECT_NEAR(lse[1], 2, 1e-5);
+
+  args.scale = 0;
+  args.align = Align::top_left;
+  attention(context, args);
+  EXPECT_THAT(out, is_near({1, 2, 2}));
+  EXPECT_THAT(lse, is_near({0, std::log(2.0F), std::log(2.0F)}));
+}
+
+TEST(CppApi, MatmulAndLinear) {
+  const Context context;
+  const Floats row{1, 10};
+  const Floats matrix{1, 2, 3, 4};
+  const Floats bias{100, 200};
+  Floats out(2);
+  const Tensor x = view(row, {1, 2});
+  const Tensor square = view(matrix, {2, 2});
+  matmul(context, {.a = x, .b = square, .bias = view(bias), .out = view(out, {1, 2})});
+  EXPECT_EQ(out, (Floats{131, 242}));
+  linear(context, {.x = x, .weight = square, .bias = view(bias), .out = view(out, {1, 2})});
+  EXPECT_EQ(out, (Floats{121, 243}));
+  matmul(context, {.a = x, .b = square.with_strides({1, 2}), .out = view(out, {1, 2})});
+  EXPECT_EQ(out, (Floats{21, 43}));
+}
+
+TEST(CppApi, Hadamard) {
+  const Context context;
+  const Floats x{1, 2, 3, 4};
+  const Floats signs{1, -1, 1, 1};
+  const Floats gains{1, 1, 1, 10};
+  const double unnormalised = std::sqrt(2.0);
+  Floats first(4);
+  Floats second(4);
+  hadamard(context, {view(x), view(signs), view(gains), view(first), 2, unnormalised});
+  EXPECT_THAT(first, is_near({-1, 3, 7, -10}));
+  hadamard_pair(context, {.x = {view(x), view(gains)},
+                          .pre = {view(signs), {}},
+                          .post = {Tensor(), view(signs)},
+                          .out = {view(first), view(second)},
+                          .block = 2,
+                          .scale = unnormalised});
+  EXPECT_THAT(first, is_near({-1, 3, 7, -1}));
+  EXPECT_THAT(second, is_near({2, 0, 11, -9}));
+}
+
+TEST(CppApi, Gates) {
+  const Context context;
+  const Floats x{4, 6, 0, 0};
+  Floats out(2);
+  glu(context, {.x = view(x), .out = view(out)});
+  EXPECT_THAT(out, is_near({2, 3}));
+
+  // With alpha = 0 and limit = 5, swiglu_oai is min(gate, 5) / 2 * (clamp(value) + 1).
+  const Activation oai = Activation::swiglu_oai;
+  glu(context, {view(x, {2, 2}), view(out, {1, 2}), 0, oai, Gate::first, 0, 5});
+  EXPECT_THAT(out, is_near({2, 2.5}));
+  const Floats value{1, -9};
+  gated(context, {view(x, {2}), view(value), view(out), oai, 0, 5});
+  EXPECT_THAT(out, is_near({4, -10}));
+}
+
+TEST(CppApi, PlansAndForcesKernels) {
+  const Context context;
+  const Tensor shape(nullptr, float16, {8, 64});
+  const std::vector kernels = context.kernels("hadamard");
+  ASSERT_FALSE(kernels.empty());
+  HadamardArgs args{.x = shape, .out = shape, .kernel = kernels.back()};
+  EXPECT_STREQ(plan(context, args).kernel, kernels.back());
+  args.kernel = "nonesuch";
+  Floats x(4);
+  args.x = args.out = view(x);
+  EXPECT_THAT([&] { hadamard(context, args); }, throws("no kernel named 'nonesuch'"));
+}
+
+TEST(CppApi, ThrowsTheStatusAndTheMessage) {
+  Floats x(4);
+  try {
+    glu(Context(), {.x = view(x), .out = view(x), .dim = 3});
+    ADD_FAILURE() << "nothing was thrown";
+  } catch (const Error& error) {
+    EXPECT_EQ(error.status(), TREADLE_INVALID_AXIS);
+    EXPECT_THAT(error.what(), testing::StartsWith("glu: "));
+  }
+  EXPECT_THAT([] { Context(cpu, -1); }, throws("threads is -1"));
+  EXPECT_THAT([] { Sizes({1, 1, 1, 1, 1, 1, 1, 1, 1}); }, throws("has 9 axes"));
+  EXPECT_THAT([&] { view(x).with_strides({1, 1}); }, throws("1 axes, but 2 strides"));
+}
+
+TEST(CppApi, MovesAContext) {
+  Context first;
+  const treadle_context* handle = first.get();
+  const Context second = std::move(first);
+  EXPECT_EQ(second.get(), handle);
+  EXPECT_GE(second.info().processor_count, 1);
+  EXPECT_NO_THROW(second.check());
+}
+
+}  // namespace
+}  // namespace treadle

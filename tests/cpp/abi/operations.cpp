@@ -1,0 +1,93 @@
+#include "operations.h"
+
+#include <cstring>
+
+namespace treadle::testing {
+namespace {
+
+template <class Args, class Bind>
+Operation describe(const char* name, void (*init)(Args*, size_t),
+                   treadle_status (*plan)(treadle_context*, const Args*, treadle_plan*),
+                   treadle_status (*run)(treadle_context*, const Args*, const treadle_launch*),
+                   Bind bind, float (*result)(float, int64_t)) {
+  return {name,
+          sizeof(Args),
+          [=](AnyArgs* args, size_t size) { init(reinterpret_cast<Args*>(args), size); },
+          [=](AnyArgs& any, Operands& operands) {
+            Args args;
+            std::memcpy(&args, &any, sizeof args);
+            bind(args, operands);
+            std::memcpy(static_cast<void*>(&any), &args, sizeof args);
+          },
+          [=](treadle_context* context, const AnyArgs* args, treadle_plan* planned) {
+            return plan(context, reinterpret_cast<const Args*>(args), planned);
+          },
+          [=](treadle_context* context, const AnyArgs* args, const treadle_launch* launch) {
+            return run(context, reinterpret_cast<const Args*>(args), launch);
+          },
+          result};
+}
+
+void bind_attention(treadle_attention_args& args, Operands& operands) {
+  args.q = args.k = args.v = operands.in({2, side, 2, 64});
+  args.out = operands.out({2, side, 2, 64});
+}
+
+void bind_matmul(treadle_matmul_args& args, Operands& operands) {
+  args.a = args.b = operands.in({side, side});
+  args.out = operands.out({side, side});
+}
+
+void bind_linear(treadle_linear_args& args, Operands& operands) {
+  args.x = args.weight = operands.in({side, side});
+  args.out = operands.out({side, side});
+}
+
+void bind_hadamard(treadle_hadamard_args& args, Operands& operands) {
+  args.x = operands.in({side, side});
+  args.out = operands.out({side, side});
+  args.block = hadamard_block;
+}
+
+void bind_hadamard_pair(treadle_hadamard_pair_args& args, Operands& operands) {
+  args.x[0] = args.x[1] = operands.in({side / 2, side});
+  args.out[0] = operands.out({side / 2, side});
+  args.out[1] = operands.out({side / 2, side}, elements / 2);
+  args.block = hadamard_block;
+}
+
+void bind_glu(treadle_glu_args& args, Operands& operands) {
+  args.x = operands.in({side, 2 * side});
+  args.out = operands.out({side, side});
+  args.activation = TREADLE_ACTIVATION_RELU;
+}
+
+void bind_gated(treadle_gated_args& args, Operands& operands) {
+  args.gate = args.value = operands.in({side, side});
+  args.out = operands.out({side, side});
+  args.activation = TREADLE_ACTIVATION_RELU;
+}
+
+float mean(float input, int64_t /*index*/) { return input; }
+float dot(float input, int64_t /*index*/) { return side * input * input; }
+float impulses(float input, int64_t index) { return index % hadamard_block == 0 ? 4 * input : 0; }
+float square(float input, int64_t /*index*/) { return input * input; }
+
+}  // namespace
+
+#define DESCRIBE(name, result)                                                                    \
+  describe(#name, treadle_##name##_args_init, treadle_##name##_plan, treadle_##name, bind_##name, \
+           result)
+
+const std::vector<Operation>& operations() {
+  static const std::vector all{DESCRIBE(attention, mean),
+                               DESCRIBE(matmul, dot),
+                               DESCRIBE(linear, dot),
+                               DESCRIBE(hadamard, impulses),
+                               DESCRIBE(hadamard_pair, impulses),
+                               DESCRIBE(glu, square),
+                               DESCRIBE(gated, square)};
+  return all;
+}
+
+}  // namespace treadle::testing
