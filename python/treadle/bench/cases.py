@@ -1,0 +1,144 @@
+"""The benchmark's cases, in named groups."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from treadle.bench.workloads import (
+    Attention,
+    Glu,
+    GroupedScores,
+    Hadamard,
+    Linear,
+    PackedAttention,
+    Workload,
+)
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+GROUPS = {
+    "gpu-grid": "attention over 16,384 tokens of 2,048 hidden units",
+    "gpu-uneven": "attention with uneven lengths, grouped heads, float16 and a batch of one",
+    "gpu-packed": "attention over packed sequences",
+    "gpu-call": "the host's time for a tiny eager call",
+    "gpu-hadamard": "the Hadamard transform",
+    "gpu-gates": "SwiGLU",
+    "gpu-grouped": "K.Q for grouped heads, against folding each group into rows by hand",
+    "gpu-linear": "linear layers",
+    "cpu-attention": "attention",
+    "cpu-scaling": "attention on more and more threads",
+    "cpu-call": "the time of a tiny call",
+    "cpu-linear": "linear layers",
+    "cpu-gates": "gated activations",
+    "cpu-hadamard": "the Hadamard transform",
+    "cpu-avx2": "attention on an AVX-512 CPU, with both sides held to AVX2",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    workload: Workload
+    dtype: str = "bfloat16"
+    quick: bool = False  # whether --quick includes it
+    threads: int | None = None  # in place of the run's
+    isa: str | None = None  # the CPU instruction set that both sides are held to
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.group.startswith("gpu-") else "cpu"
+
+    @property
+    def name(self) -> str:
+        return self.workload.label() + (f" t{self.threads}" if self.threads else "")
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether it times the call rather than the kernel."""
+        return self.group.endswith("-call")
+
+
+_TINY = Attention(1, 16, 8, 64, heads_first=True, pinned_peers=False)
+
+
+def _packed_batches() -> Iterator[PackedAttention]:
+    """256 sentences of 8 to 256 tokens and 16 documents of 64 to 4,096, evenly distributed."""
+    draws = np.random.RandomState(0).randint(0, 2**32, 256 + 16, dtype=np.int64)
+    sentences, documents = 8 + draws[:256] % 249, 64 + draws[256:] % 4033
+    yield PackedAttention(tuple(documents.tolist()), heads=32, head_dim=128, causal=True)
+    yield PackedAttention(tuple(sentences.tolist()), heads=12, head_dim=32)
+
+
+def _gpu_attention() -> Iterator[Case]:
+    for head_dim, causal, tokens in product((64, 128, 256), (False, True), (1024, 4096, 16384)):
+        workload = Attention(16384 // tokens, tokens, 2048 // head_dim, head_dim, causal)
+        yield Case("gpu-grid", workload, quick=head_dim == 128 and tokens == 4096)
+
+    for batch, tokens, heads, kv_heads, head_dim, causal, dtype in (
+        (16, 777, 12, None, 64, False, "float16"),
+        (4, 3000, 32, 8, 64, True, "bfloat16"),
+        (1, 10000, 20, None, 64, False, "bfloat16"),
+        (1, 777, 32, 8, 128, True, "bfloat16"),
+        (8, 777, 32, 8, 128, True, "float16"),
+        (1, 3000, 24, None, 128, False, "bfloat16"),
+        (2, 3000, 28, 4, 128, True, "bfloat16"),
+        (1, 10000, 32, 8, 128, True, "float16"),
+        (1, 10000, 12, None, 128, False, "float16"),
+        (8, 777, 16, 8, 256, True, "bfloat16"),
+        (2, 3000, 8, None, 256, False, "float16"),
+        (1, 10000, 8, 4, 256, True, "bfloat16"),
+    ):
+        yield Case("gpu-uneven", Attention(batch, tokens, heads, head_dim, causal, kv_heads), dtype)
+
+    for packed in _packed_batches():
+        yield Case("gpu-packed", packed, quick=True)
+    yield Case("gpu-call", _TINY)
+
+
+def _gpu_others() -> Iterator[Case]:
+    for rows in (1, 256, 16384):
+        yield Case("gpu-hadamard", Hadamard(rows, 8192), "float16", quick=rows == 16384)
+    for rows in (1, 256, 16384):
+        yield Case("gpu-gates", Glu(rows, 28672), quick=rows == 16384)
+    yield Case("gpu-grouped", GroupedScores(1, 1, 8192))
+    yield Case("gpu-grouped", GroupedScores(32, 1, 2048), quick=True)
+    yield Case("gpu-grouped", GroupedScores(1, 512, 4096))
+    yield Case("gpu-linear", Linear(1, 4096, 4096))
+    yield Case("gpu-linear", Linear(4096, 4096, 4096), quick=True)
+    for rows in (1, 16, 128, 4096):
+        yield Case("gpu-linear", Linear(rows, 28672, 4096))
+
+
+def _cpu(threads: int) -> Iterator[Case]:
+    for dtype, tokens, (head_dim, causal) in product(
+        DTYPES, (1024, 4096), ((64, False), (128, True))
+    ):
+        workload = Attention(1, tokens, 8, head_dim, causal, heads_first=True)
+        yield Case("cpu-attention", workload, dtype, quick=tokens == 1024 and dtype != "bfloat16")
+
+    for count in sorted({min(count, threads) for count in (1, 2, 4, 8, 16)}):
+        workload = Attention(1, 4096, 8, 64, heads_first=True)
+        yield Case("cpu-scaling", workload, "float32", threads=count)
+    yield Case("cpu-call", _TINY, "float32")
+
+    others: dict[str, list[Workload]] = {
+        "cpu-linear": [Linear(512, 2048, 2048), Linear(16, 4096, 4096), Linear(1, 14336, 4096)],
+        "cpu-gates": [Glu(512, 22016), Glu(512, 22016, "sigmoid")],
+        "cpu-hadamard": [Hadamard(2048, 8192), Hadamard(2048, 8192, block=1024)],
+    }
+    for group, workloads in others.items():
+        for dtype, other in product(("float32", "bfloat16"), workloads):
+            yield Case(group, other, dtype, quick=dtype == "float32" and other is workloads[0])
+
+
+def all_cases(threads: int, isa: str | None = None) -> list[Case]:
+    """Every case, group by group, for a CPU that may use these threads and this instruction set."""
+    cpu = [replace(case, isa=isa) for case in _cpu(threads)]
+    narrower = [
+        replace(case, group="cpu-avx2", isa="avx2", quick=False)
+        for case in cpu
+        if case.group == "cpu-attention" and isa == "avx512"
+    ]
+    return [*_gpu_attention(), *_gpu_others(), *cpu, *narrower]

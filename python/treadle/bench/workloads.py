@@ -1,0 +1,309 @@
+"""What is timed: a call of Treadle, its work, its error, and how its peers do the same."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from treadle import reference
+from treadle.bench.machines import Machine
+from treadle.bench.timing import Call
+from treadle.reference.arrays import Array, moved
+
+_SAMPLED_ROWS = 32
+_SAMPLED_COLUMNS = 256
+
+
+def _spread(count: int, most: int, like: Array) -> Array:
+    """At most `most` indices below `count`, the first and the last among them."""
+    return moved(np.linspace(0, count - 1, min(count, most)).round().astype(np.int64), like)
+
+
+def _in_float32(function: Any, *arrays: Array) -> Array:
+    """NumPy has fast arithmetic in no narrower type."""
+    result = function(*(x.astype(np.float32, copy=False) for x in arrays))
+    return result.astype(arrays[0].dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    """One call of `treadle.<operation>(*inputs, **options)`."""
+
+    operation: ClassVar[str]
+
+    @abstractmethod
+    def label(self) -> str: ...
+
+    @abstractmethod
+    def inputs(self, machine: Machine, dtype: str) -> list[Array]: ...
+
+    def options(self, machine: Machine) -> dict[str, Any]:
+        return {}
+
+    def flops(self) -> float:
+        """The arithmetic of its matrix products."""
+        return 0
+
+    @abstractmethod
+    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
+        """The share of the allowed error that sampled rows of `result` use."""
+
+    @abstractmethod
+    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
+        """Calls that do the same work. Whatever a program would prepare once is prepared here."""
+
+
+def _sdpa_by(torch: Any, backend: str, *heads_first: Array, **options: Any) -> Array:
+    attention = torch.nn.attention
+    with attention.sdpa_kernel(getattr(attention.SDPBackend, backend)):
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first, **options)
+
+
+def _numpy_attention(q: Array, k: Array, v: Array, *, causal: bool) -> Array:
+    """One head at a time, on [B, H, S, D]."""
+    out = np.empty_like(q)
+    hidden = np.triu(np.full((q.shape[2],) * 2, -np.inf, np.float32), 1) if causal else None
+    for b, h in np.ndindex(q.shape[:2]):
+        kv = b, h * k.shape[1] // q.shape[1]
+        scores = (q[b, h] * q.shape[3] ** -0.5) @ k[kv].T
+        if hidden is not None:
+            scores += hidden
+        scores -= scores.max(-1, keepdims=True)
+        np.exp(scores, out=scores)
+        out[b, h] = scores @ v[kv] / scores.sum(-1, keepdims=True)
+    return out
+
+
+def _attention_error(inputs: list[Array], options: dict[str, Any], result: Array) -> float:
+    rows = _spread(result.shape[-3], _SAMPLED_ROWS, result)
+    return reference.attention(*inputs, **options, rows=rows).error(result[..., rows, :, :])
+
+
+@dataclass(frozen=True)
+class Attention(Workload):
+    """Self-attention over a dense batch."""
+
+    operation = "attention"
+    batch: int
+    tokens: int
+    heads: int
+    head_dim: int
+    causal: bool = False
+    kv_heads: int | None = None
+    heads_first: bool = False  # stored as [B, H, S, D]
+    pinned_peers: bool = True  # on a GPU, cuDNN and FA2 in place of whichever SDPA picks
+
+    def label(self) -> str:
+        heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
+        mask = "causal" if self.causal else "full"
+        return f"d{self.head_dim} {mask} s{self.tokens} b{self.batch} h{heads}"
+
+    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
+        def tensor(heads: int) -> Array:
+            if not self.heads_first:
+                return machine.random(dtype, self.batch, self.tokens, heads, self.head_dim)
+            stored = machine.random(dtype, self.batch, heads, self.tokens, self.head_dim)
+            return stored.swapaxes(1, 2)
+
+        return [tensor(heads or self.heads) for heads in (None, self.kv_heads, self.kv_heads)]
+
+    def options(self, machine: Machine) -> dict[str, Any]:
+        return {"causal": True} if self.causal else {}
+
+    def flops(self) -> float:
+        return 4 * self.batch * self.heads * self.tokens**2 * self.head_dim / (1 + self.causal)
+
+    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
+        return _attention_error(inputs, options, result)
+
+    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
+        torch, qkv = machine.torch, [x.swapaxes(1, 2) for x in inputs]
+        if torch is None:
+            attend = partial(_numpy_attention, causal=self.causal)
+            return {"NumPy": partial(_in_float32, attend, *qkv)}
+        wanted = {"is_causal": self.causal, "enable_gqa": self.kv_heads is not None}
+        options = {name: True for name, is_on in wanted.items() if is_on}
+        if machine.device == "cpu" or not self.pinned_peers:
+            sdpa = torch.nn.functional.scaled_dot_product_attention
+            return {"PyTorch": partial(sdpa, *qkv, **options)}
+        return {
+            "cuDNN": partial(_sdpa_by, torch, "CUDNN_ATTENTION", *qkv, **options),
+            "FA2": partial(_sdpa_by, torch, "FLASH_ATTENTION", *qkv, **options),
+        }
+
+
+@dataclass(frozen=True)
+class PackedAttention(Workload):
+    """Self-attention over sequences of different lengths, laid end to end."""
+
+    operation = "attention"
+    lengths: tuple[int, ...]
+    heads: int
+    head_dim: int
+    causal: bool = False
+
+    def label(self) -> str:
+        mask = "causal" if self.causal else "encoder"
+        return f"d{self.head_dim} {mask} {len(self.lengths)} of s<={max(self.lengths)}"
+
+    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
+        shape = sum(self.lengths), self.heads, self.head_dim
+        return [machine.random(dtype, *shape) for _ in range(3)]
+
+    def options(self, machine: Machine) -> dict[str, Any]:
+        offsets = machine.array(np.cumsum([0, *self.lengths]), "int32")
+        return {"causal": self.causal, "cu_seqlens_q": offsets}
+
+    def flops(self) -> float:
+        scores = sum(length**2 for length in self.lengths) / (1 + self.causal)
+        return 4 * self.heads * self.head_dim * scores
+
+    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
+        return _attention_error(inputs, options, result)
+
+    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
+        if machine.device == "cpu":
+            return {}
+        offsets, longest = self.options(machine)["cu_seqlens_q"], max(self.lengths)
+        arguments = (*inputs, offsets, offsets, longest, longest, 0.0, self.causal, False)
+        return {"FA2": lambda: machine.torch.ops.aten._flash_attention_forward(*arguments)[0]}
+
+
+@dataclass(frozen=True)
+class Linear(Workload):
+    operation = "linear"
+    rows: int
+    outputs: int
+    depth: int
+
+    def label(self) -> str:
+        return f"m{self.rows} n{self.outputs} k{self.depth}"
+
+    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
+        return [machine.random(dtype, rows, self.depth) for rows in (self.rows, self.outputs)]
+
+    def flops(self) -> float:
+        return 2 * self.rows * self.outputs * self.depth
+
+    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
+        x, weight = inputs
+        rows = _spread(self.rows, _SAMPLED_ROWS, x)
+        columns = _spread(self.outputs, _SAMPLED_COLUMNS, x)
+        return reference.linear(x[rows], weight[columns]).error(result[rows][:, columns])
+
+    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
+        x, weight = inputs
+        if machine.torch is None:
+            return {"NumPy": partial(_in_float32, np.matmul, x, weight.T)}
+        name = "PyTorch" if machine.device == "cpu" else "cuBLAS"
+        return {name: partial(machine.torch.nn.functional.linear, x, weight)}
+
+
+@dataclass(frozen=True)
+class GroupedScores(Workload):
+    """K.Q for 32 query heads on 8 key heads of 128, as a matmul that repeats each key head."""
+
+    operation = "matmul"
+    batch: int
+    queries: int
+    keys: int
+
+    def label(self) -> str:
+        return f"b{self.batch} m{self.queries} kv{self.keys}"
+
+    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
+        q = machine.random(dtype, self.batch, 32, self.queries, 128)
+        return [q, machine.random(dtype, self.batch, 8, self.keys, 128).swapaxes(2, 3)]
+
+    def flops(self) -> float:
+        return 2 * self.batch * 32 * self.queries * self.keys * 128
+
+    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
+        q, k = inputs
+        rows = _spread(self.queries, _SAMPLED_ROWS, q)
+        columns = _spread(self.keys, _SAMPLED_COLUMNS, q)
+        expected = reference.matmul(q[:, :, rows], k[..., columns])
+        return expected.error(result[:, :, rows][..., columns])
+
+    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
+        q, k = inputs
+        folded = q.reshape(self.batch, 8, 4 * self.queries, 128)
+        groups = q.reshape(self.batch, 8, 4, self.queries, 128)
+        matmul = machine.torch.matmul if machine.torch else partial(_in_float32, np.matmul)
+        return {
+            "folded": partial(matmul, folded, k),
+            "broadcast": partial(matmul, groups, k[:, :, None]),
+        }
+
+
+@dataclass(frozen=True)
+class Hadamard(Workload):
+    operation = "hadamard"
+    rows: int
+    width: int
+    block: int = 128
+
+    def label(self) -> str:
+        return f"{self.rows}x{self.width} block {self.block}"
+
+    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
+        return [machine.random(dtype, self.rows, self.width)]
+
+    def options(self, machine: Machine) -> dict[str, Any]:
+        return {"block": self.block}
+
+    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
+        rows = _spread(self.rows, _SAMPLED_ROWS, result)
+        return reference.hadamard(inputs[0][rows], **options).error(result[rows])
+
+    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
+        blocks = inputs[0].reshape(-1, self.block)
+        index = np.arange(self.block)
+        signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
+        matrix = machine.array(signs / math.sqrt(self.block), reference.dtype_name(blocks.dtype))
+        matmul = machine.torch.matmul if machine.torch else partial(_in_float32, np.matmul)
+        return {"matmul": partial(matmul, blocks, matrix)}
+
+
+@dataclass(frozen=True)
+class Glu(Workload):
+    """SwiGLU ("silu", gate first, as in Llama) or the original GLU ("sigmoid", gate second)."""
+
+    operation = "glu"
+    rows: int
+    width: int  # of the input
+    activation: str = "silu"
+
+    def label(self) -> str:
+        return f"{'swiglu' if self.activation == 'silu' else 'glu'} {self.rows}x{self.width}"
+
+    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
+        return [machine.random(dtype, self.rows, self.width)]
+
+    def options(self, machine: Machine) -> dict[str, Any]:
+        return {"activation": "silu", "gate": "first"} if self.activation == "silu" else {}
+
+    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
+        rows = _spread(self.rows, _SAMPLED_ROWS, result)
+        return reference.glu(inputs[0][rows], **options).error(result[rows])
+
+    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
+        (x,) = inputs
+        halves = x[:, : self.width // 2], x[:, self.width // 2 :]
+        if machine.torch is None:
+            formula = {
+                "silu": lambda gate, value: gate * value / (1 + np.exp(-gate)),
+                "sigmoid": lambda value, gate: value / (1 + np.exp(-gate)),
+            }[self.activation]
+            return {"NumPy": partial(_in_float32, formula, *halves)}
+        functional = machine.torch.nn.functional
+        if self.activation == "silu":
+            return {"PyTorch": lambda: functional.silu(halves[0]) * halves[1]}
+        return {"PyTorch": partial(functional.glu, x)}
+
+
+def nbytes(*arrays: Array) -> int:
+    return sum(math.prod(x.shape) * x.itemsize for x in arrays)
