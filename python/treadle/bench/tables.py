@@ -1,0 +1,128 @@
+"""Results as tables, for a terminal or in Markdown."""
+
+from treadle.bench.cases import GROUPS
+from treadle.bench.results import Device, Limits, Results, Row, peer_names, summarise
+
+_TEXT_COLUMNS = 3  # these align left, and the figures after them right
+
+_LEGEND = (
+    "error: against float64, as a share of what the accuracy rule allows.\n"
+    "limit: share of the measured copy or matmul rate.  vs: the peer's time over Treadle's."
+)
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def format_seconds(seconds: float) -> str:
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms")
+    return f"{_three_digits(seconds * scale)} {unit}"
+
+
+def flops_unit(device: str) -> tuple[float, str]:
+    return (1e9, "GFLOP/s") if device == "cpu" else (1e12, "TFLOP/s")
+
+
+def _format_flops(per_second: float, device: str) -> str:
+    scale, unit = flops_unit(device)
+    return f"{_three_digits(per_second / scale)} {unit}"
+
+
+def _format_bytes(per_second: float) -> str:
+    return f"{_three_digits(per_second / 1e9)} GB/s"
+
+
+def describe_device(device: Device) -> str:
+    copy = _format_bytes(device.limits.bytes_per_second)
+    matmul = _format_flops(device.limits.flops_per_second, device.type)
+    return f"{device.name}: copy {copy}, matmul {matmul}. Peers: {device.peers}."
+
+
+def _cells(row: Row, limits: Limits, peers: list[str]) -> list[str]:
+    cells = [row.name, row.dtype, row.kernel or "-"]
+    if row.seconds is None or row.error is None:
+        return [*cells, "FAILED", *["-"] * (3 + len(peers))]
+    if row.is_compute_bound(limits):
+        rate = _format_flops(row.flops / row.seconds, row.device)
+    else:
+        rate = _format_bytes(row.bytes / row.seconds)
+    error = f"{row.error:.2f}" if row.is_sound else f"WRONG {row.error:.3g}"
+    cells += [error, format_seconds(row.seconds), rate, f"{row.share(limits):.0%}"]
+    return cells + [f"{ratio:.2f}x" if (ratio := row.speedup(peer)) else "-" for peer in peers]
+
+
+def _scaling(rows: list[Row], peers: list[str]) -> list[str]:
+    first, last = rows[0], rows[-1]
+    if first is last or not first.seconds or not last.seconds:
+        return []
+    gains = {"Treadle": first.seconds / last.seconds}
+    gains |= {
+        p: first.peers[p] / last.peers[p] for p in peers if p in {*first.peers} & {*last.peers}
+    }
+    listed = ", ".join(f"{name} {gain:.1f}x" for name, gain in gains.items())
+    return [f"from {first.threads} to {last.threads} threads: {listed}"]
+
+
+def _series(row: Row) -> str:
+    """Rows of one series are averaged. On a CPU, a peer's speed differs widely with the dtype."""
+    kernel, dtype = row.forced and row.kernel, row.device == "cpu" and row.dtype
+    return "".join(f"{word} " for word in (kernel, dtype) if word)
+
+
+def _remarks(rows: list[Row], peers: list[str]) -> list[str]:
+    """Means and worst cases, for each series; then the failures."""
+    remarks = []
+    for series in dict.fromkeys(map(_series, rows)):
+        own = [row for row in rows if _series(row) == series]
+        lines = _scaling(own, peers) if own[0].group == "cpu-scaling" else []
+        for peer in peers:
+            if (summary := summarise(own, peer)) and summary.count > 1:
+                lines.append(
+                    f"vs {peer}: geometric mean {summary.mean:.2f}x over {summary.count}, "
+                    f"worst {summary.worst:.2f}x ({summary.worst_row.name})"
+                )
+        remarks += [series + line for line in lines]
+    for row in rows:
+        failures = {row.kernel or "Treadle": row.failure, **row.peer_failures}
+        remarks += [f"{who} failed on {row.name}: {why}" for who, why in failures.items() if why]
+    return list(dict.fromkeys(remarks))
+
+
+def group_table(rows: list[Row], limits: Limits, *, markdown: bool = False) -> str:
+    """One group's heading, rows and summary."""
+    group, peers = rows[0].group, peer_names(rows)
+    header = ["case", "dtype", "kernel", "error", "time", "rate", "limit"]
+    lines = [header + [f"vs {peer}" for peer in peers], *(_cells(r, limits, peers) for r in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines = [
+        [
+            cell.ljust(width) if column < _TEXT_COLUMNS else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ]
+        for line in lines
+    ]
+    title, remarks = f"{group}: {GROUPS.get(group, '')}", _remarks(rows, peers)
+
+    if not markdown:
+        lines.insert(1, ["-" * width for width in widths])
+        return "\n  ".join([title, *("  ".join(line) for line in lines), *remarks])
+    lines.insert(1, ["-" * (w - 1) + "-:"[i >= _TEXT_COLUMNS] for i, w in enumerate(widths)])
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    bullets = "\n".join(f"- {remark}" for remark in remarks)
+    return f"### {title}\n\n{table}\n\n{bullets}".rstrip()
+
+
+def footer(results: Results) -> str:
+    return "\n\n".join([_LEGEND, *results.notes, *results.failures])
+
+
+def report(results: Results, *, markdown: bool = False) -> str:
+    """A whole run."""
+    groups = results.groups().values()
+    parts = [f"Treadle {results.version}: `{results.command}`"]
+    for key, device in results.devices.items():
+        own = [rows for rows in groups if rows[0].machine == key]
+        parts += [describe_device(device)] if own else []
+        parts += [group_table(rows, device.limits, markdown=markdown) for rows in own]
+    return "\n\n".join([*parts, footer(results)])
