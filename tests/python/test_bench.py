@@ -1,0 +1,362 @@
+"""The command line and the benchmark, on small cases. Nothing here asserts a speed."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import harness
+import treadle
+from treadle import cli, reference
+from treadle.bench import chart, command, machines, sweep, tables, timing, worker, workloads
+from treadle.bench.cases import GROUPS, Case, all_cases
+from treadle.bench.results import Device, Limits, Results, Row
+from treadle.bench.runner import Runner, Setting
+
+SMALL_WORKLOADS = [
+    workloads.Attention(2, 70, 4, 64, causal=True, kv_heads=2),
+    workloads.Attention(1, 40, 2, 64, heads_first=True),
+    workloads.PackedAttention((5, 40, 17), 2, 64, causal=True),
+    workloads.Linear(40, 320, 64),
+    workloads.GroupedScores(2, 3, 320),
+    workloads.Hadamard(40, 256),
+    workloads.Glu(40, 64),
+    workloads.Glu(40, 64, "sigmoid"),
+]
+SMALL_CASES = [
+    Case("gpu-grid", SMALL_WORKLOADS[0]),
+    Case("cpu-attention", workloads.Attention(1, 64, 2, 32), "float32", quick=True),
+    Case("cpu-hadamard", workloads.Hadamard(4, 128), "float32"),
+    Case("cpu-hadamard", workloads.Hadamard(8, 128), "float16"),
+]
+
+
+class InProcessWorker:
+    """Starts at once, and sees what a test has patched."""
+
+    def __init__(self, setting, timeout):
+        self.setting = setting
+
+    def call(self, function, *arguments):
+        return function(Runner.open(self.setting), *arguments)
+
+    def close(self):
+        pass
+
+
+class Crashing(workloads.Hadamard):
+    def inputs(self, machine, dtype):
+        signal.raise_signal(signal.SIGKILL)
+
+
+class Spoiling(workloads.Hadamard):
+    """Fails as a GPU does: from then on, so does everything else."""
+
+    def inputs(self, machine, dtype):
+        machine.check = machine.random = lambda *_: 1 / 0
+        return super().inputs(machine, dtype)
+
+
+@pytest.fixture(autouse=True)
+def brief_races(monkeypatch):
+    monkeypatch.setattr(timing, "_TURN_SECONDS", 1e-5)
+    monkeypatch.setattr(machines, "wait_until_idle", lambda: None)
+    threads = machines.cpu_threads()
+    yield
+    machines.Machine().set_threads(threads)
+
+
+@pytest.fixture(params=["numpy", "torch", pytest.param("cuda", marks=pytest.mark.gpu)])
+def machine(request):
+    if request.param == "numpy":
+        return machines.Machine()
+    kind = machines.TorchGpu if request.param == "cuda" else machines.TorchCpu
+    return kind(pytest.importorskip("torch"))
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    """Runs `treadle bench` on the small cases, and returns (status, output, errors)."""
+    monkeypatch.setattr(command, "all_cases", lambda threads, isa: SMALL_CASES)
+    monkeypatch.setattr(sweep, "Worker", InProcessWorker)
+    monkeypatch.setattr(machines.Machine, "copy_bytes", 1 << 16)
+    monkeypatch.setattr(machines.Machine, "matmul_size", 64)
+    return lambda *words: (cli.main(["bench", "--numpy", *map(str, words)]), *capsys.readouterr())
+
+
+def made_up_grid():
+    """Treadle at 500 TFLOP/s, with cuDNN alternately twice and eight times as slow."""
+    device = Device("cuda", "A & B", "", Limits(4e12, 8e14))
+    results = Results("0", "treadle bench", {"cuda": device})
+    for index, case in enumerate(c for c in all_cases(1) if c.group == "gpu-grid"):
+        flops = case.workload.flops()
+        row = Row(case.group, case.name, "cuda", case.dtype, asdict(case.workload), kernel="k")
+        peers = {"cuDNN": flops / 5e14 * (8 if index % 2 else 2)}
+        results.rows.append(replace(row, error=0.5, seconds=flops / 5e14, flops=flops, peers=peers))
+    return results
+
+
+def test_every_group_has_cases_with_distinct_names():
+    cases = all_cases(16, "avx512")
+    assert list(dict.fromkeys(case.group for case in cases)) == list(GROUPS)
+    assert len({(case.group, case.name, case.dtype) for case in cases}) == len(cases)
+    assert [case.threads for case in all_cases(6) if case.threads] == [1, 2, 4, 6]
+
+
+@pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.label())
+def test_peers_do_the_same_work(machine, workload):
+    inputs, options = workload.inputs(machine, "float16"), workload.options(machine)
+    exact = reference.to_numpy(getattr(reference, workload.operation)(*inputs, **options).exact)
+    if isinstance(workload, workloads.Attention):
+        exact = exact.swapaxes(1, 2)
+    for name, call in workload.peers(machine, inputs).items():
+        result = reference.to_numpy(call()).reshape(exact.shape)
+        np.testing.assert_allclose(result, exact, rtol=0.01, atol=0.01, err_msg=name)
+
+    result = getattr(treadle, workload.operation)(*inputs, **options)
+    assert workload.error(inputs, options, result) <= 1
+    result[(-1,) * result.ndim] += 100
+    assert workload.error(inputs, options, result) > 1
+
+
+@pytest.mark.parametrize("group", ["hadamard", "call"])
+def test_a_case_is_timed_by_graph_or_clock_beside_its_peer(machine, group):
+    case = Case(f"{'gpu' if machine.device == 'cuda' else 'cpu'}-{group}", SMALL_WORKLOADS[5])
+    (row,) = Runner(machine, Setting(machines.cpu_threads())).run(case)
+    assert (row.failure, row.peer_failures) == (None, {})
+    assert row.kernel in treadle.kernels("hadamard", machine.device)
+    assert row.is_sound
+    assert row.bytes == 2 * 40 * 256 * 2
+    assert row.speedup("matmul") > 0
+
+
+def test_candidates_take_turns_and_one_may_fail():
+    turns = []
+
+    class Scripted:
+        def __init__(self, calls):
+            self.name = calls[0]()
+
+        def take_turn(self):
+            turns.append(self.name)
+
+        def samples(self):
+            return [1, 2, 900]
+
+    candidates = {name: [name.upper] for name in "abc"}
+    outcome = timing.race({"bad": [lambda: 1 / 0], **candidates}, Scripted)
+    assert "".join(turns).startswith("ABCACBABC")
+    assert outcome.seconds == {"a": 2, "b": 2, "c": 2}
+    assert outcome.failures == {"bad": "division by zero"}
+
+
+def test_a_gpu_turn_replays_the_captured_calls_between_events():
+    gpu = SimpleNamespace(milliseconds=0, graph=None)
+
+    def launch(milliseconds):
+        if gpu.graph is None:
+            gpu.milliseconds += milliseconds
+        else:
+            gpu.graph.append(milliseconds)
+
+    class Graph(list):
+        def replay(self):
+            launch(sum(self))
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.time = gpu.milliseconds
+
+        def elapsed_time(self, end):
+            return end.time - self.time
+
+    @contextmanager
+    def capture(graph):
+        gpu.graph = graph
+        yield
+        gpu.graph = None
+
+    def stream():
+        return SimpleNamespace(wait_stream=lambda other: None)
+
+    cuda = SimpleNamespace(Event=Event, CUDAGraph=Graph, graph=capture, synchronize=lambda: None)
+    cuda.Stream, cuda.current_stream, cuda.stream = stream, stream, nullcontext
+    candidates = {"rotated": [lambda: launch(1), lambda: launch(5)], "one": [lambda: launch(2)]}
+    outcome = timing.race(candidates, lambda c: timing.CudaTimer(SimpleNamespace(cuda=cuda), c))
+    assert outcome.seconds == pytest.approx({"rotated": 0.003, "one": 0.002})
+
+
+def test_the_summary_has_the_mean_and_the_worst_case_of_right_answers():
+    results = made_up_grid()
+    text = tables.report(results)
+    assert "geometric mean 4.00x over 18, worst 2.00x" in text
+    assert "500 TFLOP/s" in text
+    assert "62%" in text
+    for row in results.rows[::2]:
+        row.error = 3
+    text = tables.report(results, markdown=True)
+    assert "- vs cuDNN: geometric mean 8.00x over 9" in text
+    assert text.count("| WRONG 3 |") == 9
+
+
+def test_scaling_is_given_for_treadle_and_its_peer():
+    one = Row("cpu-scaling", "t1", "cpu", "float32", {}, 1, "k", error=0, seconds=12, bytes=1)
+    rows = [replace(one, peers={"P": 20}), replace(one, threads=16, seconds=1, peers={"P": 2})]
+    assert "from 1 to 16 threads: Treadle 12.0x, P 10.0x" in tables.group_table(rows, Limits(1, 1))
+
+
+def test_cpu_means_keep_the_dtypes_apart():
+    row = Row("cpu-attention", "a", "cpu", "float32", {}, 1, "k", error=0, seconds=1, bytes=1)
+    rows = [replace(row, peers={"P": 2}), replace(row, dtype="float16", peers={"P": 8})] * 2
+    text = tables.group_table(rows, Limits(1, 1))
+    assert "float32 vs P: geometric mean 2.00x over 2" in text
+    assert "float16 vs P: geometric mean 8.00x over 2" in text
+
+
+def test_the_charts_bars_are_to_scale():
+    svg = ElementTree.fromstring(chart.draw(made_up_grid()))
+    assert "A & B. Geometric mean: 4.00" in "".join(svg.itertext())
+    heights = [float(box.get("height")) for box in svg.findall("{*}rect")]
+    assert [heights.count(max(heights) / factor) for factor in (1, 2, 8)] == [18, 9, 9]
+
+
+def test_a_saved_run_gives_the_same_tables_and_chart(bench, tmp_path):
+    saved, first, second = (tmp_path / name for name in ("run.json", "first.svg", "second.svg"))
+    status, live, errors = bench("cpu", "--json", saved, "--chart", first)
+    assert status == 0
+    assert re.search(r"\] 1/3 .* cpu-hadamard\n", errors)
+    assert "vs NumPy" in live
+    status, loaded, _ = bench("--load", saved, "--chart", second)
+    assert status == 0
+    assert loaded.endswith(live)
+    assert first.read_text() == second.read_text()
+    assert "cpu-attention" not in bench("--load", saved, "hadamard")[1]
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        (["--quick"], ["d32 full s64 b1 h2"]),
+        (["hadamard", "--dtype", "float16"], ["8x128 block 128"]),
+        (["--device", "cpu", "--name", "4x*", "--name", "d64"], ["4x128 block 128"]),
+    ],
+)
+def test_filters(bench, words, names):
+    status, output, _ = bench(*words, "--threads", 1, "--json")
+    assert status == 0
+    assert [(row["name"], row["threads"]) for row in json.loads(output)["rows"]] == [(*names, 1)]
+    assert [line[25:] for line in bench(*words, "--list")[1].splitlines()] == names
+
+
+def test_a_pattern_races_every_kernel_that_matches(bench):
+    rows = json.loads(bench("--name", "4x128", "--kernel", "*", "--json")[1])["rows"]
+    refusals = treadle.explain("hadamard", harness.sample((4, 128))).refusals
+    assert [row["kernel"] for row in rows] == [name for name, why in refusals.items() if not why]
+
+
+@pytest.mark.parametrize(
+    ("broken", "words"),
+    [(lambda x, **_: x * np.nan, "WRONG"), (lambda x, **_: x.nonesuch, "no attribute 'nonesuch'")],
+)
+def test_a_bad_case_fails_the_run_but_does_not_stop_it(bench, monkeypatch, tmp_path, broken, words):
+    monkeypatch.setattr(treadle, "attention", lambda q, k, v, **options: broken(q))
+    status, output, _ = bench("cpu", "--json", tmp_path / "run.json")
+    assert status == 1
+    assert words in output
+    rows = Results.from_json((tmp_path / "run.json").read_text()).rows
+    assert [row.is_sound for row in rows] == [False, True, True]
+
+
+def test_a_crash_or_a_spoiled_device_costs_only_its_own_case(bench, monkeypatch):
+    good = workloads.Hadamard(4, 128)
+    cases = [Case("cpu-gates", kind, "float32") for kind in (Crashing(1, 128), good)]
+    cases += [Case("cpu-gates", kind, "float32") for kind in (Spoiling(2, 128), good)]
+    monkeypatch.setattr(command, "all_cases", lambda *_: [*cases, SMALL_CASES[2]])
+    monkeypatch.setattr(sweep, "Worker", worker.Worker)
+    status, output, _ = bench("--json")
+    assert status == 1
+    assert [row["failure"] for row in json.loads(output)["rows"]] == [
+        f"its process ended ({signal.strsignal(signal.SIGKILL)})",
+        None,
+        "division by zero",
+        "not tried, after the faults before",
+        None,
+    ]
+
+
+def hang(runner):
+    time.sleep(600)
+
+
+def test_a_hung_worker_is_given_up():
+    hung = worker.Worker(Setting(threads=1, use_torch=False), timeout=0.1)
+    with closing(hung), pytest.raises(worker.WorkerLostError, match=r"did not finish in 0\.1 s"):
+        hung.call(hang)
+
+
+def test_a_gpu_without_pytorch_is_explained(bench, monkeypatch):
+    monkeypatch.setattr(command._native, "gpu_count", lambda: 1)
+    status, output, _ = bench()
+    assert status == 0
+    assert "The GPU cases need PyTorch with CUDA" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["convolution"], "no group matches 'convolution'; the groups are gpu-grid"),
+        (["--name", "nonesuch"], "no case matches"),
+        (["--kernel", "nonesuch"], "no kernel matches 'nonesuch'"),
+        (["--device", "cuda"], "need"),
+        (["--json", "missing/run.json"], "cannot write missing/run.json"),
+        (["--load", "missing.json"], "No such file"),
+        (["--load", __file__], "is not the JSON that treadle bench writes"),
+        (["hadamard", "--chart", "chart.svg"], "a chart needs results from gpu-grid"),
+    ],
+)
+def test_bad_options_are_named(bench, monkeypatch, tmp_path, words, message):
+    monkeypatch.chdir(tmp_path)
+    status, _, errors = bench(*words)
+    assert status == 2
+    assert message in errors
+    assert not list(tmp_path.iterdir())
+
+
+def run_python(*words):
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.check_output([sys.executable, *words], env=os.environ | path, text=True)
+
+
+def test_info_names_every_device_and_kernel():
+    output = run_python("-m", "treadle", "info")
+    assert all(device.name in output for device in treadle.devices())
+    assert all(kernel in output for kernel in treadle.kernels("attention"))
+
+
+def test_numpy_alone_is_enough(monkeypatch, tmp_path):
+    for package in ("torch", "ml_dtypes"):
+        (tmp_path / f"{package}.py").write_text("raise ModuleNotFoundError")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "vs NumPy" in run_python("-m", "treadle", "bench", "cpu-call")
+
+
+def test_an_instruction_set_holds_for_both_sides():
+    pytest.importorskip("torch")
+    if "avx2" not in treadle.devices()[0].features:
+        pytest.skip("needs AVX2")
+    saved = json.loads(run_python("-m", "treadle", "bench", "cpu-call", "--isa", "avx2", "--json"))
+    assert saved["rows"][0]["kernel"].endswith("_avx2")
+    assert "(AVX2, oneDNN held to AVX2)" in saved["devices"]["cpu (avx2)"]["peers"]
