@@ -13,10 +13,11 @@
 namespace treadle::attention::TREADLE_ISA {
 namespace {
 
+// The two sum in different orders, so a long sequence's short last tile must not change sides.
 void attend(const Task& task) {
-  if (task.tile.rows == 1) return FewRows<1>(task).run();
-  if (task.tile.rows <= most_few_rows) return FewRows<4>(task).run();
-  ManyRows(task).run();
+  if (task.tile.first_row + task.tile.rows > most_few_rows) return ManyRows(task).run();
+  if (task.tile.rows > 1) return FewRows<4>(task).run();
+  FewRows<1>(task).run();
 }
 
 void merge(const Problem& problem, const CpuSplit& split, int kv_head, const Partials& partials) {
