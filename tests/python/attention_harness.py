@@ -1,0 +1,129 @@
+"""Runs an attention call on every kernel that serves it, against one float64 reference."""
+
+import numpy as np
+import pytest
+
+import treadle
+from harness import assert_accurate, assert_equal, sample
+from treadle import reference
+
+HEAD_DIMS = (32, 64, 128, 256)
+
+# The numbers of queries or keys in some kernel's tile.
+TILES = (16, 48, 64, 80, 96, 128, 160, 176, 192, 256)
+
+MASKINGS = {
+    "full": {},
+    "causal": {"causal": True},
+    "top_left": {"causal": True, "align": "top_left"},
+}
+
+each_head_dim = pytest.mark.parametrize("head_dim", HEAD_DIMS)
+each_masking = pytest.mark.parametrize("masking", MASKINGS.values(), ids=MASKINGS)
+full_and_causal = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+
+
+def around(*sizes):
+    return sorted({size + step for size in sizes for step in (-1, 0, 1)})
+
+
+def inputs(
+    queries,
+    keys,
+    head_dim=64,
+    dtype="float16",
+    *,
+    batch=1,
+    heads=2,
+    kv_heads=None,
+    value_dim=None,
+    distribution="gaussian",
+):
+    """Seeded NumPy q, k and v. With `batch=None` they lack that axis, as a packed batch does."""
+    outer = () if batch is None else (batch,)
+    kv_heads = kv_heads or heads
+    shapes = [
+        (*outer, queries, heads, head_dim),
+        (*outer, keys, kv_heads, head_dim),
+        (*outer, keys, kv_heads, value_dim or head_dim),
+    ]
+    return [sample(shape, dtype, distribution, seed=(i, *shape)) for i, shape in enumerate(shapes)]
+
+
+def tokens(values, head_dim=64, dtype="float16"):
+    """A [1, tokens, 1, head_dim] array in which every channel of token i is `values[i]`."""
+    return np.array(values, dtype)[None, :, None, None].repeat(head_dim, -1)
+
+
+def offsets(lengths, first=0):
+    return np.cumsum([first, *lengths], dtype=np.int32)
+
+
+def serving_kernels(q, k, v, **options):
+    """The kernels that accept a call on a device's arrays. There is always one."""
+    refusals = treadle.explain("attention", q, k, v, **options).refusals
+    names = [name for name, refusal in refusals.items() if refusal is None]
+    assert names, refusals
+    return names
+
+
+def put_call(device, arrays, options):
+    """A call's NumPy arrays and options, with every array among them on the device."""
+    return device.put(*arrays), {
+        name: device.put(value) if isinstance(value, np.ndarray) else value
+        for name, value in options.items()
+    }
+
+
+def output_layouts(q, v):
+    """Dense NumPy arrays with the shapes and dtypes of out and lse."""
+    *outer, queries, heads, _ = q.shape
+    out = np.empty((*outer, queries, heads, v.shape[-1]), reference.dtype_name(q.dtype))
+    return out, np.empty((*outer, heads, queries), np.float32)
+
+
+def run_each_kernel(device, q, k, v, *, layouts=None, **options):
+    """Yields (kernel, out, lse) for a device's arrays. Outputs start as NaN, between guards."""
+    layouts = layouts or output_layouts(q, v)
+    for kernel in serving_kernels(q, k, v, **options):
+        results = tuple(device.output_like(layout) for layout in layouts)
+        # A layout of the outputs may be more than a kernel takes.
+        call = {"return_lse": True, "out": results, "kernel": kernel, **options}
+        if treadle.explain("attention", q, k, v, **call).kernel is None:
+            assert treadle.explain("attention", q, k, v, **{**call, "kernel": None}).kernel
+            continue
+        treadle.attention(q, k, v, **call)
+        yield kernel, *results
+        device.check_guards()
+
+
+def check(device, q, k, v, *, rows=None, layouts=None, **options):
+    """Holds out and lse of NumPy inputs to the accuracy rule; with `rows`, only those queries."""
+    __tracebackhide__ = True
+    call = f"q {q.shape}, k {k.shape}, v {v.shape}, {q.dtype}, {options}"
+    arrays, options = put_call(device, (q, k, v), options)
+    expected = reference.attention_with_lse(*arrays, rows=rows, **options)
+    failures = []
+    for kernel, out, lse in run_each_kernel(device, *arrays, layouts=layouts, **options):
+        if rows is not None:
+            out, lse = out[..., list(rows), :, :], lse[..., list(rows)]
+        for name, result, wanted in zip(("out", "lse"), (out, lse), expected, strict=True):
+            try:
+                assert_accurate(result, wanted, f"{kernel}: {name}:")
+            except AssertionError as failure:
+                failures.append(str(failure))
+    if failures:
+        raise AssertionError("\n".join([call, *failures]))
+
+
+def check_exactly(device, q, k, v, *, out, lse=None, **options):
+    """Compares the results of NumPy inputs with `out` and `lse`, which broadcast."""
+    __tracebackhide__ = True
+    arrays, options = put_call(device, (q, k, v), options)
+    for kernel, *results in run_each_kernel(device, *arrays, **options):
+        for name, result, wanted in zip(("out", "lse"), results, (out, lse), strict=True):
+            try:
+                if wanted is not None:
+                    assert_equal(result, wanted)
+            except AssertionError as failure:
+                raise AssertionError(f"{kernel}: {name}: {failure}") from None
