@@ -26,6 +26,9 @@ struct Floats {
 // Fills each row's last vector with zeros.
 void read_block(const Matrix& matrix, const Block& block, Floats floats);
 
+// Asks for part `part` of `parts` of a block to be brought to L2, if it has a dense axis.
+void prefetch_block(const Matrix& matrix, const Block& block, int64_t part, int64_t parts);
+
 // Adds the bias to a block of finished sums, and writes them to out.
 void write_block(const Product& product, const Block& block, Floats sums);
 

@@ -14,7 +14,8 @@ namespace {
 
 using namespace cpu;
 
-constexpr int64_t max_rows = 8;
+// Beyond this, copying b for the packed kernel costs less than its larger tile saves.
+constexpr int64_t max_rows = 16;
 
 // Lines of b that are read side by side, which keeps more of memory's latency in flight.
 constexpr int streams = 4;
@@ -94,7 +95,7 @@ void add_rows(Floats a, const Element* b, int64_t row_stride, const Block& block
   const int64_t whole = block.columns / lanes * lanes;
   for (int64_t column = 0; column < whole; column += lanes) {
     add(column, [&](const Element* at) TREADLE_INLINE_LAMBDA {
-      __builtin_prefetch(at + count * row_stride);
+      __builtin_prefetch(at + count * row_stride, /*write=*/0, /*locality=*/2);
       return load(at);
     });
   }
@@ -156,8 +157,8 @@ bool suits(const Product& product) {
 
 const char* refuse(const Problem& problem, const Device& /*device*/) {
   if (suits(problem.first) || suits(problem.transposed().first)) return nullptr;
-  static_assert(max_rows == 8);
-  return "needs a to have at most 8 rows and b a dense axis, or b at most 8 columns and a one";
+  static_assert(max_rows == 16);
+  return "needs M at most 16 and b with a dense axis, or N at most 16 and a with one";
 }
 
 void run(const Problem& given, const Launch& launch) {

@@ -32,6 +32,7 @@ constexpr int64_t a_pitch = slice_depth + line_floats;
 template <int rows>
 void multiply_tile(const float* a, const float* panel, int64_t depth, Floats sums, bool is_first) {
   Vec tile[rows][tile_vectors] = {};
+#pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k) {
     Vec b[tile_vectors];
     unroll<tile_vectors>(
@@ -50,15 +51,10 @@ void multiply_tile(const float* a, const float* panel, int64_t depth, Floats sum
   });
 }
 
-// `rows` is a multiple of `row_step`.
-void multiply_panel(const float* a, int64_t rows, const float* panel, int64_t depth, Floats sums,
-                    bool is_first) {
-  for (int64_t row = 0; row < rows; row += tile_rows) {
-    const auto multiply = rows - row >= tile_rows ? multiply_tile<tile_rows>
-                          : rows - row > row_step ? multiply_tile<2 * row_step>
-                                                  : multiply_tile<row_step>;
-    multiply(a + row * a_pitch, panel, depth, {sums.row(row), sums.pitch}, is_first);
-  }
+// `rows` are left in the block, a multiple of `row_step`.
+auto tile_for(int64_t rows) {
+  if (rows >= tile_rows) return multiply_tile<tile_rows>;
+  return rows > row_step ? multiply_tile<2 * row_step> : multiply_tile<row_step>;
 }
 
 void multiply_block(const Product& product, const Block& block) {
@@ -68,17 +64,26 @@ void multiply_block(const Product& product, const Block& block) {
   const Scratch<float> panel(slice_depth * tile_columns);
   const Scratch<float> sums(rows * sums_pitch);
   std::fill(&a[block.rows * a_pitch], &a[rows * a_pitch], 0.0F);
+  const auto panel_at = [&](int64_t k, int64_t column) {
+    return Block{k, std::min(slice_depth, product.depth - k), block.first_column + column,
+                 std::min<int64_t>(tile_columns, block.columns - column)};
+  };
 
   // A depth of 0 takes one pass too, which leaves zeros.
   for (int64_t k = 0; k == 0 || k < product.depth; k += slice_depth) {
     const int64_t depth = std::min(slice_depth, product.depth - k);
     read_block(product.a, {block.first_row, block.rows, k, depth}, {a.data(), a_pitch});
     for (int64_t column = 0; column < block.columns; column += tile_columns) {
-      const int64_t columns = std::min<int64_t>(tile_columns, block.columns - column);
-      if (columns < tile_columns) std::fill_n(panel.data(), depth * tile_columns, 0.0F);
-      read_block(product.b, {k, depth, block.first_column + column, columns},
-                 {panel.data(), tile_columns});
-      multiply_panel(a.data(), rows, panel.data(), depth, {&sums[column], sums_pitch}, k == 0);
+      const Block current = panel_at(k, column);
+      const Block next = column + tile_columns < block.columns ? panel_at(k, column + tile_columns)
+                                                               : panel_at(k + depth, 0);
+      if (current.columns < tile_columns) std::fill_n(panel.data(), depth * tile_columns, 0.0F);
+      read_block(product.b, current, {panel.data(), tile_columns});
+      for (int64_t row = 0; row < rows; row += tile_rows) {
+        prefetch_block(product.b, next, row / tile_rows, ceil_div(rows, tile_rows));
+        tile_for(rows - row)(&a[row * a_pitch], panel.data(), depth,
+                             {&sums[row * sums_pitch + column], sums_pitch}, k == 0);
+      }
     }
   }
   write_block(product, block, {sums.data(), sums_pitch});
