@@ -9,7 +9,12 @@ namespace treadle::attention {
 TREADLE_DECLARE_CPU_ROWS(tiled)
 
 KernelTable<Problem> kernels() {
-  static constexpr std::array table{TREADLE_CPU_ROWS(tiled)};
+  static constexpr std::array table{
+#ifdef TREADLE_WITH_CUDA
+      &cuda_tiled,
+#endif
+      TREADLE_CPU_ROWS(tiled),
+  };
   return table;
 }
 

@@ -8,4 +8,7 @@ namespace treadle::attention {
 
 KernelTable<Problem> kernels();
 
+// Its rows in a CUDA build.
+extern const Kernel<Problem> cuda_tiled;
+
 }  // namespace treadle::attention

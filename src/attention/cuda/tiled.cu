@@ -1,0 +1,307 @@
+// Attention on any GPU, for any dtype, head size and strides. A block takes a tile of one head's
+// queries and walks their keys a tile at a time, with an online softmax. Both products are float32
+// multiply-adds in registers, fed from two square tiles of shared memory.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+
+#include "attention/cuda/slots.h"
+#include "attention/kernels.h"
+#include "cuda/element.cuh"
+#include "cuda/launch.cuh"
+
+namespace treadle::attention {
+namespace {
+
+constexpr int side = 64;  // of a tile: in queries, keys or channels
+
+// A thread holds `patch` x `patch` of a product, so `team` neighbouring threads share their rows.
+constexpr int patch = 4;
+constexpr int team = side / patch;
+constexpr int threads = team * team;
+
+// A block sums this many tiles of the output's channels, which is what its registers hold. Wider
+// values are cut into slabs, and each slab's block computes the scores again.
+constexpr int slab_tiles = 2;
+constexpr int slab_channels = slab_tiles * side;
+
+// More jobs than this take several launches.
+constexpr int64_t max_blocks = 1 << 20;
+
+// Four neighbouring floats, which one instruction reads from shared memory.
+struct alignas(16) Quad {
+  float at[patch];
+};
+
+// A spare quad moves each row four banks on from the one before.
+using Tile = Quad[side][team + 1];
+using Patch = float[patch][patch];
+
+struct Params {
+  Problem problem;
+  int slabs;
+  int64_t slots;
+  int64_t first_job;  // a job is one slot, slab and head, and a block does one
+
+  // scale = sign * magnitude. The magnitude is positive, and is applied after the row's maximum has
+  // been subtracted, so no scale overflows a score and huge scores leave no rounding residue.
+  float sign;
+  float magnitude;
+
+  cuda::Fault* fault;
+};
+
+// A thread's rows are neighbours, and so are its channels. Its keys are `team` apart, so that a
+// team reads them from different banks.
+__device__ int member() { return static_cast<int>(threadIdx.x % team); }
+__device__ int own_row(int i) { return static_cast<int>(threadIdx.x / team) * patch + i; }
+__device__ int own_key(int j) { return j * team + member(); }
+__device__ int own_channel(int j) { return member() * patch + j; }
+
+__device__ float& element(Tile& tile, int row, int column) {
+  return tile[row][column / patch].at[column % patch];
+}
+
+// Some rows of one head of q, k or v.
+template <class Element>
+struct Source {
+  const View& view;
+  const Element* data;
+  int rows;
+  int channels;
+
+  // Fills a tile, with zeros beyond the last row and channel. Starts every load before using any.
+  __device__ void copy(Tile& tile, int first_row, int first_channel) const {
+    constexpr int rows_per_pass = threads / side;
+    constexpr int passes = side / rows_per_pass;
+    const int row = static_cast<int>(threadIdx.x / side);
+    const int column = static_cast<int>(threadIdx.x % side);
+    const int rows_left = first_channel + column < channels ? rows - first_row - row : 0;
+    const Element* next =
+        data + (first_row + row) * view.row_stride + (first_channel + column) * view.channel_stride;
+    Element loaded[passes]{};
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass, next += rows_per_pass * view.row_stride) {
+      if (pass * rows_per_pass < rows_left) loaded[pass] = *next;
+    }
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      element(tile, row + pass * rows_per_pass, column) = static_cast<float>(loaded[pass]);
+    }
+  }
+};
+
+// scores += q k^T, over the first `channels` or a few more. Unrolled further, this loop and the
+// next would spill registers.
+__device__ void add_scores(Patch& scores, const Tile& q, const Tile& k, int channels) {
+#pragma unroll 1
+  for (int quad = 0; quad < ceil_div(channels, patch); ++quad) {
+#pragma unroll
+    for (int j = 0; j < patch; ++j) {
+      const Quad key = k[own_key(j)][quad];
+#pragma unroll
+      for (int i = 0; i < patch; ++i) {
+        const Quad query = q[own_row(i)][quad];
+#pragma unroll
+        for (int at = 0; at < patch; ++at) scores[i][j] += query.at[at] * key.at[at];
+      }
+    }
+  }
+}
+
+// sums += weights v, over the first `keys` or a few more.
+__device__ void add_values(Patch& sums, const Tile& weights, const Tile& v, int keys) {
+#pragma unroll 1
+  for (int quad = 0; quad < ceil_div(keys, patch); ++quad) {
+#pragma unroll
+    for (int at = 0; at < patch; ++at) {
+      const Quad value = v[quad * patch + at][member()];
+#pragma unroll
+      for (int i = 0; i < patch; ++i) {
+        const Quad weight = weights[own_row(i)][quad];
+#pragma unroll
+        for (int j = 0; j < patch; ++j) sums[i][j] += weight.at[at] * value.at[j];
+      }
+    }
+  }
+}
+
+template <class Combine>
+__device__ float across_team(float x, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < team; distance *= 2) {
+    x = combine(x, __shfl_xor_sync(cuda::all_lanes, x, distance));
+  }
+  return x;
+}
+
+// One row's softmax over the keys so far.
+struct Softmax {
+  float maximum = -INFINITY;
+  float own_sum = 0;  // of this thread's weights
+
+  // Turns scores into weights, and returns the factor that brings earlier weights to their scale.
+  __device__ float update(float (&scores)[patch], float magnitude) {
+    const float previous = maximum;
+#pragma unroll
+    for (const float score : scores) maximum = fmaxf(maximum, score);
+    maximum = across_team(maximum, [](float x, float y) { return fmaxf(x, y); });
+
+    const float base = maximum == -INFINITY ? 0 : maximum;
+    const float to_exponent = magnitude * std::numbers::log2e_v<float>;
+    const float correction = exp2f((previous - base) * to_exponent);
+    own_sum *= correction;
+#pragma unroll
+    for (float& score : scores) {
+      score = exp2f((score - base) * to_exponent);
+      own_sum += score;
+    }
+    return correction;
+  }
+
+  __device__ float sum() const {
+    return across_team(own_sum, [](float x, float y) { return x + y; });
+  }
+};
+
+template <class Element>
+__device__ void attend(const Params& params, const QueryTile& tile, int head, int first_channel) {
+  __shared__ Tile left;   // queries, then weights
+  __shared__ Tile right;  // keys, then values
+
+  const Problem& problem = params.problem;
+  const int kv_head = head / problem.group_size();
+  const int queries = tile.queries.count;
+  const int keys = tile.band.key_end(queries - 1);
+  const auto source = [&](const View& view, int first_row, int at_head, int rows, int channels) {
+    return Source<Element>{view, view.at<Element>(tile.batch, first_row, at_head), rows, channels};
+  };
+  const auto q = source(problem.q, tile.queries.first, head, queries, problem.head_dim);
+  const auto k = source(problem.k, tile.keys.first, kv_head, keys, problem.head_dim);
+  const auto v = source(problem.v, tile.keys.first, kv_head, keys, problem.value_dim);
+  const bool has_rows = own_row(0) < queries;
+
+  Softmax softmax[patch];
+  Patch sums[slab_tiles]{};
+  for (int first_key = 0; first_key < keys; first_key += side) {
+    // scores = q k^T
+    Patch scores{};
+    for (int channel = 0; channel < q.channels; channel += side) {
+      __syncthreads();
+      q.copy(left, 0, channel);
+      k.copy(right, first_key, channel);
+      __syncthreads();
+      if (has_rows) add_scores(scores, left, right, min(q.channels - channel, side));
+    }
+
+    // weights = softmax(mask(scores))
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < patch; ++i) {
+      const int visible = tile.band.key_end(own_row(i)) - first_key;
+#pragma unroll
+      for (int j = 0; j < patch; ++j) {
+        scores[i][j] = own_key(j) < visible ? params.sign * scores[i][j] : -INFINITY;
+      }
+      const float correction = softmax[i].update(scores[i], params.magnitude);
+#pragma unroll
+      for (int j = 0; j < patch; ++j) {
+        element(left, own_row(i), own_key(j)) = scores[i][j];
+#pragma unroll
+        for (Patch& part : sums) part[i][j] *= correction;
+      }
+    }
+
+    // sums += weights v
+#pragma unroll
+    for (int part = 0; part < slab_tiles; ++part) {
+      const int channel = first_channel + part * side;
+      if (channel >= v.channels) break;
+      if (part > 0) __syncthreads();
+      v.copy(right, first_key, channel);
+      __syncthreads();
+      if (has_rows) add_values(sums[part], left, right, min(keys - first_key, side));
+    }
+  }
+
+  // out = sums / sum
+#pragma unroll
+  for (int i = 0; i < patch; ++i) {
+    const float sum = softmax[i].sum();
+    if (own_row(i) >= queries) continue;
+    const int row = tile.queries.first + own_row(i);
+    Element* out = problem.out.at<Element>(tile.batch, row, head);
+#pragma unroll
+    for (int at = 0; at < slab_tiles * patch; ++at) {
+      const int channel = first_channel + at / patch * side + own_channel(at % patch);
+      if (channel >= v.channels) break;
+      const float mean = sum == 0 ? 0 : sums[at / patch][i][at % patch] / sum;
+      out[channel * problem.out.channel_stride] = static_cast<Element>(mean);
+    }
+    if (problem.lse.data != nullptr && first_channel == 0 && member() == 0) {
+      *problem.lse.at<float>(tile.batch, row, head) =
+          softmax[i].maximum * params.magnitude + logf(sum);
+    }
+  }
+}
+
+// The grid shares out the entries, since a bad one may belong to no tile.
+__device__ void check_offsets(const RowLayout& layout, int batch, cuda::Fault* fault) {
+  for (int index = blockIdx.x * threads + threadIdx.x; index <= batch;
+       index += gridDim.x * threads) {
+    const int least = index == 0 ? 0 : layout.offset(index - 1);
+    if (layout.offset(index) < least || layout.offset(index) > layout.rows) {
+      *fault = cuda::Fault::bad_offsets;
+    }
+  }
+}
+
+// Two resident blocks let one multiply while the other waits for memory.
+template <class Element>
+__global__ void __launch_bounds__(threads, 2) tiled(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  if (problem.packed) {
+    check_offsets(problem.queries, problem.batch, params.fault);
+    check_offsets(problem.keys, problem.batch, params.fault);
+  }
+
+  // Neighbouring blocks share their keys, and under a causal mask the longest start first.
+  const int64_t job = params.first_job + blockIdx.x;
+  const QueryTile tile = Slots<side>(problem)[params.slots - 1 - job % params.slots];
+  if (tile.queries.count == 0) return;
+  const auto head_and_slab = static_cast<uint32_t>(job / params.slots);
+  attend<Element>(params, tile, static_cast<int>(head_and_slab / params.slabs),
+                  static_cast<int>(head_and_slab % params.slabs) * slab_channels);
+}
+
+void prepare() {
+  cuda::load_kernel(tiled<cuda::Float16>);
+  cuda::load_kernel(tiled<cuda::BFloat16>);
+  cuda::load_kernel(tiled<float>);
+}
+
+void run(const Problem& problem, const Launch& launch) {
+  const bool is_flat = problem.scale == 0;
+  Params params{.problem = problem,
+                .slabs = ceil_div(problem.value_dim, slab_channels),
+                .slots = Slots<side>(problem).count(),
+                .sign = is_flat ? 0 : std::copysign(1.0F, problem.scale),
+                .magnitude = is_flat ? 1 : std::abs(problem.scale),
+                .fault = cuda::context_of(launch).fault_flag()};
+  const int64_t jobs = params.slots * params.slabs * problem.heads;
+  for (; params.first_job < jobs; params.first_job += max_blocks) {
+    const int64_t blocks = std::min(jobs - params.first_job, max_blocks);
+    const cuda::Grid grid{.blocks = static_cast<unsigned>(blocks), .threads = threads};
+    cuda::with_element(problem.dtype, [&]<class Element>() {
+      cuda::launch_kernel(tiled<Element>, grid, launch, params);
+    });
+  }
+}
+
+}  // namespace
+
+constinit const Kernel<Problem> cuda_tiled{
+    .name = "cuda_tiled", .target = Target::cuda, .prepare = prepare, .run = run};
+
+}  // namespace treadle::attention
