@@ -31,3 +31,11 @@ def guards_are_intact():
     yield
     for device in harness.DEVICES:
         device.check_guards()
+
+
+@pytest.fixture(autouse=True)
+def huge_memory_is_returned(request):
+    """PyTorch would keep it from the other workers."""
+    yield
+    if request.node.get_closest_marker("huge") and request.node.get_closest_marker("gpu"):
+        harness.CUDA.torch.cuda.empty_cache()

@@ -1,0 +1,431 @@
+"""`hadamard` and `hadamard_pair` against float64, for every kernel."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import treadle
+from calls import assert_follows_the_current_stream, assert_refused, was_served
+from harness import (
+    CUDA,
+    DTYPES,
+    assert_accurate,
+    assert_equal,
+    assert_untouched,
+    each_device,
+    each_distribution,
+    each_dtype,
+    each_kernel,
+    misaligned,
+    on_gpu,
+    padded,
+    sample,
+)
+from layouts import spread, stored, transposed, vast
+from treadle import reference
+
+each_hadamard_kernel = each_kernel("hadamard")
+
+BLOCKS = [2**power for power in range(11)]
+
+
+def takes_any_call(kernel):
+    return kernel not in ("sm90_mma", "cuda_dense")
+
+
+def takes_dense(kernel, dtype, block=128, has_factors=False):
+    """Whether a kernel must serve a call whose rows are dense and aligned."""
+    return kernel != "sm90_mma" or (dtype != "float32" and block >= 32 and not has_factors)
+
+
+def check(device, kernel, x, pre=None, post=None, out=None, **options):
+    """Holds one call to the reference. `out` is a layout. False if the kernel declines."""
+    out = device.output(x.shape, x.dtype) if out is None else device.output_like(out)
+    x, pre, post = device.put(x, pre, post)
+    options |= {"pre": pre, "post": post}
+    if not was_served(treadle.hadamard, x, out=out, kernel=kernel, **options):
+        return False
+    label = f"{tuple(x.shape)}, block {options.get('block')}:"
+    assert_accurate(out, reference.hadamard(x, **options), label)
+    return True
+
+
+def then_zeros(first, length):
+    return np.r_[first, np.zeros(length - 1)]
+
+
+# ---- Values ----
+
+
+@each_hadamard_kernel
+def test_the_matrix_is_sylvesters(device, kernel):
+    for block in BLOCKS[5:]:
+        index = np.arange(block)
+        common_bits = sum((index[:, None] & index) >> bit & 1 for bit in range(10))
+        identity = device.put(np.eye(block, dtype=np.float16))
+        result = treadle.hadamard(identity, scale=math.sqrt(block), kernel=kernel)
+        assert_equal(result, (-1) ** common_bits)
+
+
+@each_hadamard_kernel
+@each_dtype
+def test_every_block(device, kernel, dtype):
+    for block in BLOCKS:
+        x = sample((5, 3 * max(block, 8)), dtype)
+        assert check(device, kernel, x, block=block) == takes_dense(kernel, dtype, block)
+
+
+@each_hadamard_kernel
+@each_dtype
+def test_sizes_around_the_tiles(device, kernel, dtype):
+    # In blocks of 32: the CPU's runs are 8, the GPU's tiles 32 or 128, and the last has threads.
+    for blocks in (1, 2, 7, 8, 9, 31, 32, 33, 127, 128, 129, 257, 9001):
+        served = check(device, kernel, sample((blocks, 32), dtype))
+        assert served == takes_dense(kernel, dtype)
+
+
+@each_hadamard_kernel
+@each_dtype
+@each_distribution
+def test_distributions_and_scales(device, kernel, dtype, distribution):
+    x = sample((6, 512), dtype, distribution)
+    for scale in (1, -3, 100, 1e-3, 0):
+        assert check(device, kernel, x, block=128, scale=scale) == takes_dense(kernel, dtype)
+
+
+@each_hadamard_kernel
+@each_dtype
+@pytest.mark.parametrize("factor_dtype", list(DTYPES))
+def test_pre_and_post(device, kernel, dtype, factor_dtype):
+    pre, post = (sample(1216, factor_dtype, seed=seed) for seed in (1, 2))
+    for factors in ((pre, None), (None, post), (pre, post)):
+        served = check(device, kernel, sample((9, 1216), dtype), *factors, block=64)
+        assert served == takes_dense(kernel, dtype, has_factors=True)
+
+
+@each_hadamard_kernel
+def test_in_place(device, kernel):
+    for block in (32, 128, 1024):
+        x = device.put(padded(sample((70, 2048), "bfloat16")))
+        expected = reference.hadamard(x, block=block)
+        assert treadle.hadamard(x, block=block, out=x, kernel=kernel) is x
+        assert_accurate(x, expected)
+
+
+@each_hadamard_kernel
+def test_out_of_place_leaves_x_alone(device, kernel):
+    original = sample((3, 128), "float16")
+    x = device.put(original)
+    assert_accurate(treadle.hadamard(x, kernel=kernel), reference.hadamard(x))
+    assert_equal(x, original)
+
+
+@each_hadamard_kernel
+def test_nan_and_infinity_stay_in_their_blocks(device, kernel):
+    x = sample((2, 256), "float16")
+    x[0, 40], x[1, 255] = np.nan, -np.inf
+    assert check(device, kernel, x, block=32)
+
+
+@st.composite
+def any_call(draw, may_reverse):
+    """The arguments of `check`, and the block."""
+    block = draw(st.sampled_from(BLOCKS))
+    shape = (*draw(st.lists(st.integers(1, 4), max_size=3)), block * draw(st.integers(1, 5)))
+    x = sample(shape, draw(st.sampled_from(list(DTYPES))))
+
+    def factors(seed):
+        dtype = draw(st.sampled_from([None, None, *DTYPES]))
+        return dtype and draw(stored(sample(shape[-1], dtype, seed=seed), may_reverse))
+
+    out = draw(stored(x, may_reverse, may_broadcast=False))
+    return draw(stored(x, may_reverse)), factors(1), factors(2), out, block
+
+
+@each_hadamard_kernel
+def test_any_shapes_and_strides(device, kernel):
+    @settings(max_examples=100, suppress_health_check=list(HealthCheck))
+    @given(any_call(may_reverse=not device.is_gpu))
+    def check_call(call):
+        *tensors, block = call
+        assert check(device, kernel, *tensors, block=block) or not takes_any_call(kernel)
+
+    check_call()
+
+
+@each_hadamard_kernel
+def test_dense_rows_in_any_order(device, kernel):
+    x = sample((2, 3, 2, 3, 2, 3, 2, 64), "float16")
+    assert check(device, kernel, padded(x).transpose(6, 4, 2, 0, 1, 3, 5, 7))
+    assert check(device, kernel, np.broadcast_to(x[:, :1], x.shape), out=padded(x))
+
+
+@on_gpu
+def test_dense_calls_reach_the_dense_kernels(device):
+    x, pre = device.put(sample((4, 128), "bfloat16"), sample(128))
+    assert treadle.explain("hadamard", x).kernel == treadle.kernels("hadamard", device.name)[0]
+    assert treadle.explain("hadamard", x, pre=pre).kernel == "cuda_dense"
+
+
+# ---- Pairs ----
+
+
+@each_kernel("hadamard_pair")
+@each_dtype
+@pytest.mark.parametrize("rows", [(1, 1), (3, 70), (70, 3), (0, 2), (2, 0)], ids=str)
+def test_a_pair_equals_two_calls(device, kernel, dtype, rows):
+    xs = device.put(sample((rows[0], 384), dtype, seed=1), sample((rows[1], 2, 128), dtype, seed=2))
+    long, short = device.put(sample(384, "float16", seed=3), sample(128, seed=4))
+    neither = (None, None)
+    for pre, post in [(neither, neither), ((long, None), (None, short)), ((None, short), neither)]:
+        outs = tuple(device.output(x.shape, dtype) for x in xs)
+        options = {"block": 128, "scale": 2, "kernel": kernel}
+        served = was_served(treadle.hadamard_pair, *xs, pre=pre, post=post, out=outs, **options)
+        assert served == takes_dense(kernel, dtype, has_factors=pre is not neither)
+        for x, x_pre, x_post, out in zip(xs, pre, post, outs, strict=True) if served else ():
+            assert_equal(out, treadle.hadamard(x, pre=x_pre, post=x_post, **options))
+
+
+@each_kernel("hadamard_pair")
+def test_a_pair_rotates_fused_queries_and_keys_in_place(device, kernel):
+    original = sample((33, 8, 64), "float16")
+    fused = device.put(original)
+    q, k, v = fused[:, :4], fused[:, 4:6], fused[:, 6:]
+    expected = reference.hadamard(fused[:, :6])
+    treadle.hadamard_pair(q, k, out=(q, k), kernel=kernel)
+    assert_accurate(fused[:, :6], expected)
+    assert_equal(v, original[:, 6:])
+
+
+@each_device
+def test_a_pair_may_mix_layouts_and_share_its_input(device):
+    x = device.put(sample((64, 64), "bfloat16"))
+    first, second = treadle.hadamard_pair(x, x.T)
+    assert_accurate(first, reference.hadamard(x))
+    assert_accurate(second, reference.hadamard(x.T))
+
+
+# ---- Sizes and offsets ----
+
+
+@each_device
+@pytest.mark.parametrize("shape", [(0, 64), (3, 0), (2, 0, 8)], ids=str)
+def test_empty_tensors(device, shape):
+    assert treadle.hadamard(device.put(sample(shape))).shape == shape
+
+
+@each_device
+@pytest.mark.huge
+def test_more_than_2_to_the_32_elements(device):
+    x = vast(device, (2**26 + 1, 64), is_filled=True)
+    for kernel in treadle.kernels("hadamard", device.name) if device.is_gpu else [None]:
+        x[...] = 1
+        treadle.hadamard(x.reshape(-1), block=64, out=x.reshape(-1), kernel=kernel)
+        assert_equal(x[:: 2**12], then_zeros(8, 64))
+        assert_equal(x[2**12 - 1 :: 2**12], then_zeros(8, 64))
+
+
+@each_device
+@pytest.mark.huge
+def test_offsets_beyond_32_bits(device):
+    memory = vast(device, (5, 2**30))
+    x, out = memory[:, :64], memory[:, 64:128]
+    x[...] = device.put(sample((5, 64), "float16"))
+    for kernel in treadle.kernels("hadamard", device.name):
+        out[...] = np.nan
+        treadle.hadamard(x, out=out, kernel=kernel)
+        assert_accurate(out, reference.hadamard(x))
+
+
+@on_gpu
+@pytest.mark.huge
+def test_factors_follow_a_row_that_takes_several_launches(device):
+    x, post = vast(device, (2, 2**30 + 64))
+    x[...], post[:-64], post[-64:] = 1, 1, 2
+    treadle.hadamard(x, block=64, post=post, out=x)
+    assert_equal(x[-128:], np.r_[then_zeros(8, 64), then_zeros(16, 64)])
+
+
+# ---- Memory that the problem does not cover ----
+
+
+@each_hadamard_kernel
+def test_the_left_half_of_wider_rows(device, kernel):
+    x = sample((2, 128), "float16")
+    view, dense = device.put(padded(x, 128), x)
+    assert_equal(treadle.hadamard(view, kernel=kernel), treadle.hadamard(dense, kernel=kernel))
+
+
+@each_hadamard_kernel
+@each_dtype
+def test_misaligned_and_strided_views(device, kernel, dtype):
+    x = sample((3, 128), dtype)
+    tensors = [x, sample(128, dtype, seed=1), sample(128, dtype, seed=2), x]
+    for index, tensor in enumerate(tensors):
+        views = [spread(tensor), *(misaligned(tensor, elements) for elements in (1, 2, 3))]
+        if tensor is x:
+            views += [padded(x, 1), transposed(x)]
+        for view in views:
+            moved = [*tensors[:index], view, *tensors[index + 1 :]]
+            assert check(device, kernel, *moved) == takes_any_call(kernel)
+
+
+# ---- Range ----
+
+
+@each_hadamard_kernel
+def test_sums_pass_the_range_of_float16(device, kernel):
+    x = device.put(np.full(128, 1024, np.float16))
+    assert_equal(treadle.hadamard(x, kernel=kernel), then_zeros(11584, 128))
+
+
+@each_hadamard_kernel
+def test_sums_do_not_overflow_float32_before_they_are_scaled(device, kernel):
+    x = device.put(np.full(256, 2.0**123, "bfloat16"))
+    assert_equal(treadle.hadamard(x, kernel=kernel), then_zeros(2.0**127, 256))
+
+
+@each_hadamard_kernel
+def test_subnormal_float16_inputs_count(device, kernel):
+    x = device.put(np.full(256, 2.0**-24, np.float16))
+    assert_equal(treadle.hadamard(x, kernel=kernel), then_zeros(2.0**-20, 256))
+
+
+@each_hadamard_kernel
+@pytest.mark.parametrize(
+    ("x", "name", "factor", "result"),
+    [
+        (then_zeros(1024, 128), "pre", 64, 5792),
+        (np.full(128, 8192), "post", 0.25, then_zeros(23168, 128)),
+    ],
+    ids=["pre", "post"],
+)
+def test_factors_are_applied_in_float32(device, kernel, x, name, factor, result):
+    x, factors = device.put(x.astype(np.float16), np.full(128, factor, np.float16))
+    out = device.output(128, "float16")
+    served = was_served(treadle.hadamard, x, out=out, kernel=kernel, **{name: factors})
+    assert served == takes_dense(kernel, "float16", has_factors=True)
+    assert_equal(out, result if served else np.nan)
+
+
+# ---- Streams and graphs ----
+
+
+@each_kernel("hadamard", [CUDA])
+def test_follows_the_current_stream(device, kernel):
+    x, out = device.put(ones(4, 64, dtype="float16")), device.output((4, 64), "float16")
+    call = functools.partial(treadle.hadamard, x, out=out, kernel=kernel)
+    assert_follows_the_current_stream(device, call, x, out, then_zeros(8, 64))
+
+
+@each_kernel("hadamard", [CUDA])
+def test_a_launch_that_starts_early_waits_for_its_input(device, kernel):
+    # Two transforms restore small integers exactly. In a graph the launches overlap.
+    original = (np.arange(2**16) % 7).astype(np.float16).reshape(-1, 64)
+    x, y = device.put(original), device.output(original.shape, "float16")
+    graph = device.torch.cuda.CUDAGraph()
+    with device.torch.cuda.graph(graph):
+        for _ in range(16):
+            treadle.hadamard(x, out=y, kernel=kernel)
+            treadle.hadamard(y, scale=-1, out=x, kernel=kernel)
+    graph.replay()
+    assert_equal(x, original)
+
+
+# ---- Errors ----
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+INTEGER = "is int32, but must be float16, bfloat16 or float32"
+POWER = "but must be a power of two from 1 to 1024"
+
+# What replaces a valid call's arguments, and the message.
+ERRORS = [
+    ({"x": ones()}, ValueError, "x has shape [], but must have an axis to transform"),
+    ({"x": ones(2, 24, dtype="int32")}, TypeError, f"x {INTEGER}"),
+    ({"x": ones(3, 24)}, ValueError, "out has shape [2, 24], but must have [3, 24]"),
+    ({"x": ones(2, 24, dtype="float16")}, TypeError, "out is float32, but must be float16 as x is"),
+    ({"pre": ones(8)}, ValueError, "pre has shape [8], but must have [24]"),
+    ({"post": ones(1, 24)}, ValueError, "post has shape [1, 24], but must have [24]"),
+    ({"post": ones(24, dtype="int32")}, TypeError, f"post {INTEGER}"),
+    ({"block": None}, ValueError, f"block defaults to the last axis, which is 24, {POWER}"),
+    ({"block": 12}, ValueError, f"block is 12, {POWER}"),
+    ({"block": -8}, ValueError, f"block is -8, {POWER}"),
+    ({"block": 2048}, ValueError, f"block is 2048, {POWER}"),
+    (
+        {"block": 16},
+        ValueError,
+        "block is 16, which does not divide the last axis of x, whose shape is [2, 24]",
+    ),
+    ({"scale": math.inf}, ValueError, "scale is inf, but must be within float32's range"),
+    ({"scale": math.nan}, ValueError, "scale is NaN, but must be a number"),
+]
+
+
+@each_device
+@pytest.mark.parametrize(("changes", "kind", "message"), ERRORS)
+def test_bad_inputs(device, changes, kind, message):
+    given = {"x": ones(2, 24), "block": 8} | changes
+    arguments = {
+        name: device.put(v) if np.ndim(v) or name == "x" else v for name, v in given.items()
+    }
+    out = device.output((2, 24), "float32")
+    assert_refused(kind, message, treadle.hadamard, out=out, **arguments)
+    assert_untouched(out)
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("x2", "block", "kind", "message"),
+    [
+        (
+            ones(2, 8, dtype="float16"),
+            None,
+            TypeError,
+            "x2 is float16, but must be float32 as x1 is",
+        ),
+        (
+            ones(2, 4),
+            None,
+            ValueError,
+            "x1 has a last axis of 8 and x2 of 4, so block must be given",
+        ),
+        (
+            ones(2, 4),
+            8,
+            ValueError,
+            "block is 8, which does not divide the last axis of x2, whose shape is [2, 4]",
+        ),
+    ],
+)
+def test_a_bad_second_input_leaves_the_first_output_unwritten(device, x2, block, kind, message):
+    out = device.output((2, 8), "float32")
+    xs = device.put(ones(2, 8), x2)
+    assert_refused(kind, message, treadle.hadamard_pair, *xs, block=block, out=(out, None))
+    assert_untouched(out)
+
+
+@each_device
+def test_overlapping_outputs(device):
+    x, y, z = device.put(ones(8, 8), ones(8, 8), ones(8, 8))
+    assert_refused(ValueError, "out overlaps x", treadle.hadamard, x, out=x.T)
+    assert_refused(ValueError, "out overlaps x", treadle.hadamard, x[1:], out=x[:-1])
+    assert_refused(ValueError, "out overlaps pre", treadle.hadamard, x, pre=x[0], out=x)
+    assert_refused(ValueError, "out[0] overlaps x2", treadle.hadamard_pair, x, y, out=(y, x))
+    assert_refused(ValueError, "out[0] overlaps out[1]", treadle.hadamard_pair, x, y, out=(z, z))
+    for array in (x, y, z):
+        assert_equal(array, 1)
+
+
+@each_device
+def test_a_base_is_refused_by_name(device):
+    x = device.put(ones(12, 12))
+    with pytest.raises(treadle.Error, match="base"):
+        treadle.hadamard(x, base=x)

@@ -1,0 +1,487 @@
+"""`matmul` and `linear` against float64, for every kernel."""
+
+import concurrent.futures
+import functools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import treadle
+from calls import assert_follows_the_current_stream, assert_refused, was_served
+from harness import (
+    CUDA,
+    DTYPES,
+    assert_accurate,
+    assert_equal,
+    assert_untouched,
+    each_device,
+    each_distribution,
+    each_dtype,
+    each_half_dtype,
+    each_kernel,
+    misaligned,
+    padded,
+    sample,
+)
+from layouts import stored, transposed, vast
+from treadle import reference
+
+each_matmul_kernel = each_kernel("matmul")
+
+
+def check(device, kernel, a, b, bias=None, out=None):
+    """Holds one call to the reference. `out` is a layout. False if the kernel declines."""
+    a, b, bias = device.put(a, b, bias)
+    expected = reference.matmul(a, b, bias=bias, out_dtype=None if out is None else out.dtype)
+    out = device.output_like(np.empty(expected.exact.shape, expected.dtype) if out is None else out)
+    if not was_served(treadle.matmul, a, b, bias=bias, out=out, kernel=kernel):
+        return False
+    assert_accurate(out, expected, f"{tuple(a.shape)} @ {tuple(b.shape)}:")
+    return True
+
+
+def operands(a_shape, b_shape, dtype="float32", distribution="gaussian"):
+    return sample(a_shape, dtype, distribution, seed=1), sample(
+        b_shape, dtype, distribution, seed=2
+    )
+
+
+# ---- Values ----
+
+# (M, N, K) below, at and above the tiles: the GPU's 64 x 64 x 32 or 64, and the CPU's vectors,
+# register tiles and cache blocks.
+SIZES = [
+    *((rows, 40, 24) for rows in (*range(1, 18), 24, 25, 63, 64, 65, 129, 530)),
+    *((3, columns, 40) for columns in (1, 3, 4, 5, 15, 16, 17, 63, 64, 65, 129, 1030)),
+    *((26, columns, 40) for columns in (1, 7, 8, 9, 31, 32, 33, 63, 64, 65, 530)),
+    *((5, 24, depth) for depth in (1, 7, 8, 9, 31, 32, 33, 63, 64, 65, 255, 256, 257, 1100)),
+    (70, 136, 520),
+]
+
+
+@each_matmul_kernel
+@each_dtype
+@pytest.mark.parametrize("b_layout", [np.asarray, transposed], ids=["k_by_n", "n_by_k"])
+def test_sizes_around_the_tiles(device, kernel, dtype, b_layout):
+    for rows, columns, depth in SIZES:
+        a, b = operands((rows, depth), (depth, columns), dtype)
+        is_few_rows = kernel.startswith("few_rows")
+        assert check(device, kernel, a, b_layout(b)) or (is_few_rows and rows > 16)
+
+
+@each_matmul_kernel
+@each_dtype
+@each_distribution
+def test_distributions(device, kernel, dtype, distribution):
+    a, b = operands((4, 1024), (1024, 96), dtype, distribution)
+    assert check(device, kernel, a, transposed(b), sample(96, dtype, distribution, seed=3))
+
+
+@each_matmul_kernel
+@each_dtype
+def test_orientations(device, kernel, dtype):
+    for rows in (4, 72):
+        a, b = operands((2, rows, 80), (2, 80, 136), dtype)
+        out = np.empty((2, rows, 136), dtype)
+        for bits in range(8):
+            x, y, z = (transposed(m) if bits >> i & 1 else m for i, m in enumerate((a, b, out)))
+            served = check(device, kernel, x, y, out=z)
+            assert served or (kernel.startswith("few_rows") and rows > 16)
+
+
+@each_matmul_kernel
+@each_dtype
+@pytest.mark.parametrize("bias_dtype", list(DTYPES))
+def test_bias_and_output_dtypes(device, kernel, dtype, bias_dtype):
+    a, b = operands((2, 3, 40), (2, 40, 72), dtype)
+    for out_dtype in dict.fromkeys([dtype, "float32"]):
+        out = np.empty((2, 3, 72), out_dtype)
+        served = check(device, kernel, a, b, sample(72, bias_dtype, seed=3), out)
+        assert served == (kernel != "cublaslt" or bias_dtype == out_dtype)
+
+
+@each_matmul_kernel
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch"),
+    [((6,), (2,)), ((2,), (6,)), ((2, 2), (2, 1)), ((), (3, 2)), ((2, 1), (3,)), ((4, 1), (2, 2))],
+)
+def test_repeats(device, kernel, a_batch, b_batch):
+    a, b = operands((*a_batch, 1, 24), (*b_batch, 24, 16), "bfloat16")
+    assert check(device, kernel, a, transposed(b))
+
+
+@each_device
+def test_repeats_come_in_runs(device):
+    a = np.array([1, 10], np.float32).reshape(2, 1, 1)
+    b = np.arange(1, 7, dtype=np.float32).reshape(6, 1, 1)
+    a, b = device.put(a, b)
+    assert_equal(treadle.matmul(a, b).reshape(6), [1, 2, 3, 40, 50, 60])
+    assert_equal(treadle.matmul(b, a).reshape(6), [1, 2, 3, 40, 50, 60])
+
+
+@each_device
+def test_repeats_on_all_six_batch_axes(device):
+    a, b = operands((4, 2, 4, 2, 4, 2, 2, 3), (2, 4, 2, 4, 2, 4, 3, 2))
+    assert check(device, None, a, b)
+
+
+@each_device
+@each_half_dtype
+@pytest.mark.parametrize("rows", [1, 48])
+def test_grouped_scores_and_values(device, dtype, rows):
+    q, k = operands((2, 4, 4, rows, 128), (2, 4, 1, 200, 128), dtype)
+    assert check(device, None, q, k.swapaxes(-1, -2))
+    assert check(device, None, sample((2, 4, 4, rows, 200), dtype), k)
+
+
+@st.composite
+def any_call(draw, may_reverse):
+    """The arguments of `check`."""
+    sizes = st.integers(1, 5) | st.sampled_from([8, 16, 24, 64]) | st.integers(1, 80)
+    rows, columns, depth = draw(sizes), draw(sizes), draw(sizes | st.integers(0, 300))
+    pairs = st.sampled_from([(1, 1), (2, 2), (3, 1), (1, 3), (4, 2), (2, 6)])
+    batch = draw(st.lists(pairs, max_size=3))
+    shapes = [[pair[side] for pair in batch] for side in (0, 1)]
+    shorter = draw(st.sampled_from(shapes))
+    while shorter[:1] == [1]:
+        del shorter[0]
+
+    dtype = draw(st.sampled_from(list(DTYPES)))
+    a, b = operands((*shapes[0], rows, depth), (*shapes[1], depth, columns), dtype)
+    out = np.empty((*map(max, batch), rows, columns), draw(st.sampled_from([dtype, "float32"])))
+    bias_dtype = draw(st.sampled_from([None, None, out.dtype, *DTYPES]))
+    bias = None if bias_dtype is None else sample(columns, bias_dtype, seed=3)
+    inputs = [None if x is None else draw(stored(x, may_reverse)) for x in (a, b, bias)]
+    return *inputs, draw(stored(out, may_reverse, may_broadcast=False))
+
+
+@each_matmul_kernel
+def test_any_shapes_repeats_and_strides(device, kernel):
+    served = []
+
+    @settings(max_examples=150, suppress_health_check=list(HealthCheck))
+    @given(any_call(may_reverse=not device.is_gpu))
+    def check_call(call):
+        served.append(check(device, kernel, *call))
+
+    check_call()
+    is_general = kernel.startswith(("packed", "cuda_tiled"))
+    assert all(served) if is_general else sum(served) >= 20
+
+
+@each_kernel("linear")
+@each_dtype
+@pytest.mark.parametrize("outer", [(), (1,), (2, 2), (1, 2, 1, 1, 2, 1, 1)])
+def test_linear(device, kernel, dtype, outer):
+    x, weight = operands((*outer, 72), (40, 72), dtype)
+    x, weight, bias = device.put(x, weight, sample(40, dtype, seed=3))
+    for given_bias in (None, bias):
+        out = device.output((*outer, 40), dtype)
+        treadle.linear(x, weight, given_bias, out=out, kernel=kernel)
+        assert_accurate(out, reference.linear(x, weight, given_bias))
+
+
+@each_device
+@each_half_dtype
+def test_results_are_allocated_in_the_dtype_asked_for(device, dtype):
+    x, weight = operands((3, 5, 32), (24, 32), dtype)
+    x, weight = device.put(x.swapaxes(0, 1), weight)
+    for out_dtype in (None, device.dtype("float32")):
+        expected = reference.linear(x, weight, out_dtype=out_dtype)
+        assert_accurate(treadle.linear(x, weight, out_dtype=out_dtype), expected)
+        assert_accurate(treadle.matmul(x, weight.T, out_dtype=out_dtype), expected)
+
+
+@each_device
+def test_operands_may_overlap(device):
+    signal = sample(200)
+    windows = np.lib.stride_tricks.sliding_window_view(signal, 70)
+    assert check(device, None, windows, windows.T)
+
+
+@each_device
+def test_output_may_interleave_with_an_input(device):
+    fused, weight = device.put(*operands((5, 2, 32), (32, 32)))
+    expected = reference.linear(fused[:, 0], weight)
+    treadle.linear(fused[:, 0], weight, out=fused[:, 1])
+    assert_accurate(fused[:, 1], expected)
+
+
+@each_matmul_kernel
+def test_nan_and_infinity_stay_in_their_rows_and_columns(device, kernel):
+    a, b = operands((3, 37), (37, 21))
+    a[1, 36], b[0, 20], b[36, 3] = np.inf, np.nan, -np.inf
+    assert check(device, kernel, a, b)
+    assert check(device, kernel, a, transposed(b))
+
+
+@each_device
+def test_calls_from_many_threads_repeat_bit_for_bit(device):
+    sets = [device.put(*operands((rows, 256), (256, 320), "float16")) for rows in (1, 9, 70)]
+    alone = [device.get(treadle.matmul(a, b)) for a, b in sets]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda pair: treadle.matmul(*pair), sets * 8))
+    for result, wanted in zip(results, alone * 8, strict=True):
+        assert_equal(result, wanted)
+
+
+# ---- Sizes and offsets ----
+
+
+@each_matmul_kernel
+@pytest.mark.parametrize("count", [1025, 65536])
+def test_many_matrices(device, kernel, count):
+    b = np.ones((count, 2, 1), np.float32)
+    b[:, 0, 0] = np.arange(count)
+    # With a copy of a for each matrix, the batch cannot be folded away.
+    for a_shape in ((1, 2), (count, 1, 2)):
+        out = device.output((count, 1, 1), "float32")
+        treadle.matmul(*device.put(np.ones(a_shape, np.float32), b), out=out, kernel=kernel)
+        assert_equal(out.reshape(count), np.arange(count) + 1)
+
+
+@each_matmul_kernel
+@pytest.mark.huge
+def test_offsets_beyond_32_bits(device, kernel):
+    memory = vast(device, (5, 2**30))
+    wide, out = memory[:, :16], memory[:, 16:32]
+    wide[...], b = device.put(*operands((5, 16), (16, 16), "float16"))
+    expected = reference.matmul(wide, b)
+    treadle.matmul(wide, b, out=out, kernel=kernel)
+    assert_accurate(out, expected)
+    assert_accurate(treadle.matmul(b[:2], wide.T, kernel=kernel), reference.matmul(b[:2], wide.T))
+    batch = wide.reshape(5, 4, 4)
+    assert_accurate(treadle.matmul(batch, batch, kernel=kernel), reference.matmul(batch, batch))
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "shape"),
+    [((0, 4), (4, 3), (0, 3)), ((2, 4), (4, 0), (2, 0)), ((0, 2, 4), (1, 4, 3), (0, 2, 3))],
+)
+def test_empty_results(device, a_shape, b_shape, shape):
+    assert treadle.matmul(*device.put(*operands(a_shape, b_shape))).shape == shape
+
+
+@each_matmul_kernel
+@each_dtype
+def test_an_empty_sum_is_the_bias(device, kernel, dtype):
+    a, b = operands((2, 2, 0), (0, 70), dtype)
+    for bias in (None, sample(70, dtype)):
+        assert check(device, kernel, a, b, bias) == (kernel != "cublaslt")
+
+
+# ---- Memory that the problem does not cover ----
+
+
+@each_matmul_kernel
+@each_dtype
+def test_gaps_between_matrices(device, kernel, dtype):
+    b = np.array([1, 2, 99, 99, 3, 4, 99, 99], dtype).reshape(2, 4, 1)[:, :2]
+    a, b = device.put(np.ones((1, 2), dtype), b)
+    assert_equal(treadle.matmul(a, b, kernel=kernel).reshape(2), [3, 7])
+
+
+@each_matmul_kernel
+@each_dtype
+@pytest.mark.parametrize("elements", [1, 2, 3])
+def test_misaligned_and_padded_views(device, kernel, dtype, elements):
+    tensors = [*operands((4, 64), (64, 72), dtype), sample(72, dtype), np.empty((4, 72), dtype)]
+    assert check(device, kernel, *(padded(x, elements) for x in tensors))
+    for index, tensor in enumerate(tensors):
+        moved = [*tensors[:index], misaligned(tensor, elements), *tensors[index + 1 :]]
+        assert check(device, kernel, *moved)
+
+
+# ---- Range ----
+
+
+@each_device
+@pytest.mark.parametrize("rows", [1, 63, 64, 65])
+def test_float32_output_passes_the_range_of_float16(device, rows):
+    a, b = np.full((rows, 2), 256, np.float16), np.full((2, 1), 256, np.float16)
+    for kernel in treadle.kernels("matmul", device.name):
+        out = device.output((rows, 1), "float32")
+        treadle.matmul(*device.put(a, b), out=out, kernel=kernel)
+        assert_equal(out, 131072)
+
+
+@each_matmul_kernel
+def test_partial_sums_are_float32(device, kernel):
+    # A shape that invites splitting the depth. Any part's sum overflows float16, yet they cancel.
+    a, b = np.full((4, 16384), 64, np.float16), np.full((16384, 16), 16, np.float16)
+    b[8192:] = -16
+    b[0] = 17
+    assert_equal(treadle.matmul(*device.put(a, transposed(b)), kernel=kernel), 64)
+
+
+@each_matmul_kernel
+def test_float32_operands_keep_every_bit(device, kernel):
+    a = sample((128, 4, 128))
+    identity = np.tile(np.eye(128, dtype=np.float32), (128, 1, 1))
+    assert_equal(treadle.matmul(*device.put(a, identity), kernel=kernel), a)
+
+
+# ---- Streams and graphs ----
+
+
+@each_kernel("matmul", [CUDA])
+def test_follows_the_current_stream(device, kernel):
+    a, b = device.put(np.ones((8, 64), np.float16), np.zeros((64, 64), np.float16))
+    out = device.output((8, 64), "float16")
+    call = functools.partial(treadle.matmul, a, b, out=out, kernel=kernel)
+    assert_follows_the_current_stream(device, call, b, out, 64)
+
+
+def lines_printed_by(program):
+    command = [sys.executable, "-c", program]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+FIRST_CALLS_IN_A_GRAPH = """
+import torch, treadle
+x, weight, bias = (torch.ones(s, device="cuda").half() for s in [(8, 8192), (64, 8192), (64,)])
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    outs = [treadle.linear(x, weight, bias, kernel=k) for k in treadle.kernels("linear", "cuda")]
+x.fill_(1 / 64)
+graph.replay()
+print(*{value for out in outs for value in out.flatten().tolist()})
+"""
+
+
+@pytest.mark.gpu
+def test_the_first_call_of_a_process_can_be_captured():
+    assert lines_printed_by(FIRST_CALLS_IN_A_GRAPH) == ["129.0"]
+
+
+# In a process of its own, because the profiler stays attached.
+TRACE_OF_COMMON_CALLS = """
+import torch, treadle
+shapes = [(2, 8, 4, 1, 128), (2, 8, 1, 512, 128), (64, 256), (512, 256), (512,)]
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        q, k, x, weight, bias = (torch.ones(s, dtype=dtype, device="cuda") for s in shapes)
+        treadle.matmul(q, k.mT)
+        treadle.linear(x, weight, bias)
+        treadle.linear(x[:1], weight, bias)
+        treadle.linear(x, weight, out_dtype=torch.float32)
+    torch.cuda.synchronize()
+for event in trace.events():
+    if event.device_type == torch.autograd.DeviceType.CUDA:
+        print(event.name)
+"""
+
+
+@pytest.mark.gpu
+def test_cublaslt_itself_serves_common_calls():
+    """Its fallback is accurate too, so only a trace shows that the library had an algorithm."""
+    launched = lines_printed_by(TRACE_OF_COMMON_CALLS)
+    if not launched:
+        pytest.skip("needs a profiler that can trace kernels")
+    assert not any("treadle" in name for name in launched), launched
+
+
+# ---- Errors ----
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+HALF = {"a": ones(2, 4, dtype="float16"), "b": ones(4, 3, dtype="float16")}
+INTEGER = "is int32, but must be float16, bfloat16 or float32"
+
+# What replaces a valid call's arguments, and the message.
+MATMUL_ERRORS = [
+    ({"a": ones(4)}, ValueError, "a has shape [4], but must be [..., M, K]"),
+    ({"b": ones(4)}, ValueError, "b has shape [4], but must be [..., K, N]"),
+    ({"b": ones(5, 3)}, ValueError, "b has 5 rows, but a has 4 columns"),
+    (
+        {"a": ones(4, 2, 4), "b": ones(6, 4, 3)},
+        ValueError,
+        "on batch axis -3, a has size 4 and b has size 6, but one must divide the other",
+    ),
+    ({"a": ones(2, 2, 4)}, ValueError, "out has shape [2, 3], but must have [2, 2, 3]"),
+    ({"bias": ones(2)}, ValueError, "bias has shape [2], but must have [3]"),
+    ({"bias": ones(1, 3)}, ValueError, "bias has shape [1, 3], but must have [3]"),
+    ({"a": ones(2, 4, dtype="int32")}, TypeError, f"a {INTEGER}"),
+    ({"b": ones(4, 3, dtype="int32")}, TypeError, f"b {INTEGER}"),
+    ({"bias": ones(3, dtype="int32")}, TypeError, f"bias {INTEGER}"),
+    (
+        {"b": HALF["b"]},
+        TypeError,
+        "b is float16, but a is float32: operands of mixed dtypes are not supported",
+    ),
+]
+
+LINEAR_ERRORS = [
+    ({"x": ones()}, ValueError, "x has shape [], but must be [..., K]"),
+    ({"weight": ones(1, 3, 4)}, ValueError, "weight has shape [1, 3, 4], but must be [N, K]"),
+    ({"weight": ones(3, 5)}, ValueError, "weight has 5 input features, but x has 4"),
+    ({"x": ones(4)}, ValueError, "out has shape [2, 3], but must have [3]"),
+    ({"bias": ones(4)}, ValueError, "bias has shape [4], but must have [3]"),
+    (
+        {"x": HALF["a"]},
+        TypeError,
+        "weight is float32, but x is float16: operands of mixed dtypes are not supported",
+    ),
+]
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("operation", "changes", "kind", "message"),
+    [("matmul", *row) for row in MATMUL_ERRORS] + [("linear", *row) for row in LINEAR_ERRORS],
+)
+def test_bad_inputs(device, operation, changes, kind, message):
+    valid = {
+        "matmul": {"a": ones(2, 4), "b": ones(4, 3), "bias": None},
+        "linear": {"x": ones(2, 4), "weight": ones(3, 4), "bias": None},
+    }
+    left, right, bias = device.put(*(valid[operation] | changes).values())
+    out = device.output((2, 3), "float32")
+    assert_refused(kind, message, getattr(treadle, operation), left, right, bias=bias, out=out)
+    assert_untouched(out)
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("dtype", "allowed"),
+    [("float32", "float32 as a is"), ("float16", "float16 as a is, or float32")],
+)
+def test_bad_output_dtype(device, dtype, allowed):
+    a, out = device.put(ones(2, 2, dtype=dtype)), device.output((2, 2), "bfloat16")
+    assert_refused(
+        TypeError, f"out is bfloat16, but must be {allowed}", treadle.matmul, a, a, out=out
+    )
+    assert_untouched(out)
+
+
+@each_device
+def test_overlapping_outputs(device):
+    a, b, other = device.put(ones(4, 4), ones(4, 4), ones(4, 4))
+    assert_refused(ValueError, "out overlaps a", treadle.matmul, a, b, out=a)
+    assert_refused(ValueError, "out overlaps weight", treadle.linear, a, b, out=b)
+    assert_refused(ValueError, "out overlaps bias", treadle.linear, a, b, other[3], out=other)
+    folded = device.put(np.lib.stride_tricks.as_strided(ones(16), (4, 4), (8, 4)))
+    message = "out overlaps itself: its shape is [4, 4] and its strides are [2, 1]"
+    assert_refused(ValueError, message, treadle.matmul, a, b, out=folded)
+    for array in (a, b, other, folded):
+        assert_equal(array, 1)
+
+
+@each_device
+@pytest.mark.parametrize(
+    "option", [{"alpha": 2.0}, {"beta": 1.0}, {"activation": "silu"}, {"precision": "tf32"}]
+)
+def test_options_that_are_not_served_are_refused_by_name(device, option):
+    a = device.put(ones(2, 2))
+    with pytest.raises(treadle.Error, match=next(iter(option))):
+        treadle.matmul(a, a, **option)
