@@ -50,7 +50,7 @@ inline void require_ok(treadle_status status) {
   PyObject* traceback = nullptr;
   PyErr_Fetch(&type, &value, &traceback);
   PyErr_NormalizeException(&type, &value, &traceback);
-  const Object owned[] = {Object(type), Object(value), Object(traceback)};
+  [[maybe_unused]] const Object owned[] = {Object(type), Object(value), Object(traceback)};
   const Object errors = own(PyImport_ImportModule("treadle._errors"));
   own(PyObject_CallMethod(errors.get(), "blame", "Oss", value, operation, argument));
   throw ErrorSet{};

@@ -81,7 +81,7 @@ def attention(
     """
     # The first test is the quick one that every call pays for.
     if (
-        not window is softcap is alibi_slopes is sinks is bias is mask is block_mask is None
+        not window is alibi_slopes is softcap is sinks is bias is mask is block_mask is None
         or not seed is q_lengths is kv_lengths is kv_starts is page_table is num_splits is None
         or block_size is not _BLOCK_SIZE
         or out_dtype is not None

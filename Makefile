@@ -1,0 +1,85 @@
+# Every target sets up .venv and whatever else it needs, and rebuilds only what changed.
+#
+#   make run      benchmark the hardware present, then generate text with a patched model
+#   make test     run all C++ and Python tests; compiles the CUDA code wherever nvcc exists
+#   make lint     run clang-format, clang-tidy, ruff and mypy
+#   make format   reformat all code
+#   make pack     fill dist/ with what a GPU machine with no network needs; see dist/run
+#   make clean    remove the builds, but not .venv
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+WERROR ?= OFF
+CMAKE_ARGS ?=
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+NVCC := $(shell command -v $${CUDACXX:-nvcc})
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
+TEST_BUILD := build/$(if $(NVCC),cuda,cpu)
+RUN_BUILD := $(if $(GPU),$(TEST_BUILD),build/cpu)
+
+CODE = $(shell find include src python tests \
+  -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp')
+
+# $(call configure,folder,whether to build the tests)
+configure = $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=NOTICE \
+  -DTREADLE_CUDA=$(if $(filter build/cuda,$(1)),ON,OFF) -DTREADLE_TESTS=$(2) \
+  -DTREADLE_WERROR=$(WERROR) -DTREADLE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
+build = $(call configure,$(1),$(2)) && $(BIN)/cmake --build $(1) --parallel $(JOBS)
+
+.PHONY: run test lint format pack clean test-build
+.NOTPARALLEL:
+
+# The table needs only NumPy, so it comes before PyTorch is installed.
+run: .venv/has-build
+	$(call build,$(RUN_BUILD),OFF)
+	$(BIN)/treadle bench --quick
+	@$(MAKE) --no-print-directory --silent .venv/has-transformers
+	$(BIN)/python examples/generate.py
+
+test: test-build .venv/has-test
+	$(BIN)/ctest --test-dir $(TEST_BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-build: .venv/has-build
+	$(call build,$(TEST_BUILD),ON)
+
+# clang-tidy cannot parse current CUDA, so .cu files are held to nvcc's warnings by WERROR=ON.
+lint: .venv/has-build .venv/has-lint
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@clang-format --dry-run --Werror $(CODE)
+	$(call configure,$(TEST_BUILD),ON)
+	run-clang-tidy -p $(TEST_BUILD) -j $(JOBS) -quiet -extra-arg=-Wno-unknown-warning-option \
+	  '\.(c|cpp)$$'
+
+format: .venv/has-lint
+	$(BIN)/ruff format
+	$(BIN)/ruff check --select I --fix
+	@clang-format -i $(CODE)
+
+pack: test-build
+	rm -rf dist && mkdir -p dist/bin
+	tar -c --exclude=__pycache__ pyproject.toml python/treadle tests/python examples \
+	  $(wildcard *.md docs) | tar -x -C dist
+	cp $(TEST_BUILD)/tests/cpp/treadle_*_tests dist/bin
+	strip dist/bin/* dist/python/treadle/*.so
+	cp tools/run_packed.sh dist/run
+	@du -sh dist
+
+clean:
+	rm -rf build dist python/treadle/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installs the checkout in place with one of its extras. The builds above supply its two libraries.
+.venv/has-%: pyproject.toml | $(BIN)/python
+	@echo "Installing treadle[$*] in .venv"
+	@$(BIN)/pip install --quiet --no-compile --editable '.[$*]' \
+	  $(addprefix --config-settings=,wheel.cmake=false wheel.py-api=py3 editable.mode=inplace)
+	@touch $@

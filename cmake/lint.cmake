@@ -1,0 +1,12 @@
+# A GPU kernel's .h files are plain C++, but often only .cu files include them, which clang-tidy
+# cannot parse. This target is never built: it puts them in the compilation database.
+if(TREADLE_WITH_CUDA)
+  file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src src/*.h)
+  list(FILTER headers INCLUDE REGEX "(^|/)(cuda|sm[0-9]+)/")
+  list(TRANSFORM headers REPLACE ".+" "#include \"\\0\"\n")
+  list(JOIN headers "" includes)
+  file(CONFIGURE OUTPUT shared_headers.cpp CONTENT "${includes}")
+  add_library(treadle_shared_headers OBJECT EXCLUDE_FROM_ALL
+    ${PROJECT_BINARY_DIR}/shared_headers.cpp)
+  target_link_libraries(treadle_shared_headers PRIVATE treadle_settings)
+endif()
