@@ -1,0 +1,346 @@
+"""Real architectures with random weights, patched, against Transformers' own attention."""
+
+import copy
+import pickle
+
+import pytest
+
+import treadle
+from harness import assert_accurate, each_device, each_dtype
+from treadle import reference
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+integration = pytest.importorskip("treadle.transformers")
+
+VOCABULARY = 97
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 176,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.1,  # large enough that attention is far from uniform
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+GROUPED = {"num_key_value_heads": 2}
+DECODERS = {
+    "llama": GROUPED,
+    "qwen2": GROUPED,  # biases
+    "mistral": {**GROUPED, "sliding_window": 64},
+    "gemma3_text": {**GROUPED, "head_dim": 64, "sliding_window": 64},  # its own scale, and GELU
+    "phi3": GROUPED,  # fused projections
+    "gpt2": {"intermediate_size": None},  # transposed weights
+}
+PADDINGS = {
+    "none": ["111111111111", "111111111111", "111111111111"],
+    "left": ["000001111111", "111111111111", "000000000001"],
+    "right": ["111111100000", "111111111111", "100000000000"],
+    "holes": ["001110011111", "110111111100", "000000000000"],
+}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def build(architecture, device="cpu", kind="AutoModelForCausalLM", **options):
+    settings = {**SIZES, **DECODERS.get(architecture, {}), **options}
+    config = transformers.AutoConfig.for_model(architecture, **settings)
+    torch.manual_seed(0)
+    model = getattr(transformers, kind).from_config(config, attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_(std=0.1)
+    return model.to(str(device)).eval()
+
+
+def stock_and_patched(*arguments, **options):
+    stock = build(*arguments, **options)
+    return stock, integration.patch(copy.deepcopy(stock))
+
+
+def tokens(shape, device="cpu", seed=0):
+    random = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCABULARY, shape, generator=random).to(str(device))
+
+
+def batch(padding, device="cpu"):
+    mask = torch.tensor([list(map(int, row)) for row in PADDINGS[padding]], device=str(device))
+    return {"input_ids": tokens(mask.shape, device), "attention_mask": mask}
+
+
+def assert_same(result, expected):
+    """For float32 models, in which a token that is wrongly seen or hidden changes about 0.1."""
+    torch.testing.assert_close(result, expected, rtol=0, atol=2e-4)
+
+
+def assert_same_generation(stock, patched, inputs, **options):
+    options |= {"max_new_tokens": 6, "do_sample": False, "disable_compile": True}
+    expected, result = (
+        model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+        for model in (stock, patched)
+    )
+    assert result.sequences.tolist() == expected.sequences.tolist()
+    assert_same(result.logits, expected.logits)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Every call that reaches Treadle, as (operation, arguments, options, result)."""
+    recorded = []
+
+    def record(name):
+        operation = getattr(treadle, name)
+
+        def recording(*arguments, **options):
+            recorded.append((name, arguments, options, operation(*arguments, **options)))
+            return recorded[-1][-1]
+
+        monkeypatch.setattr(treadle, name, recording)
+
+    for name in ("attention", "linear", "gated", "glu"):
+        record(name)
+    return recorded
+
+
+def count(calls, operation):
+    return sum(name == operation for name, *_ in calls)
+
+
+# ---- Same results --------------------------------------------------------------------------------
+
+
+@each_device
+@pytest.mark.parametrize("architecture", DECODERS)
+def test_decoders_give_stock_logits_under_any_padding(device, architecture):
+    stock, patched = stock_and_patched(architecture, device)
+    for padding in PADDINGS:
+        inputs = batch(padding, device)
+        real = inputs["attention_mask"].bool()
+        logits = patched(**inputs).logits
+        assert_same(logits[real], stock(**inputs).logits[real])
+        assert logits.isfinite().all()
+    assert_same(patched(inputs["input_ids"]).logits, stock(inputs["input_ids"]).logits)
+
+
+@each_device
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_generation(device, architecture, cache, padding):
+    stock, patched = stock_and_patched(architecture, device)
+    assert_same_generation(stock, patched, batch(padding, device), cache_implementation=cache)
+
+
+@each_device
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_past_a_sliding_window(device, cache):
+    stock, patched = stock_and_patched("mistral", device, sliding_window=13)
+    assert_same_generation(stock, patched, batch("left", device), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_prefill_in_chunks(cache):
+    stock, patched = stock_and_patched("llama")
+    options = {"cache_implementation": cache, "prefill_chunk_size": 5}
+    assert_same_generation(stock, patched, batch("left"), **options)
+
+
+def test_beam_search():
+    assert_same_generation(*stock_and_patched("llama"), batch("left"), num_beams=3)
+
+
+@each_device
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_an_encoder_gives_stock_states_for_padding_too(device, padding):
+    stock, patched = stock_and_patched("bert", device, "AutoModel")
+    inputs = batch(padding, device)
+    assert_same(patched(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
+
+
+@each_device
+@pytest.mark.parametrize("targets", [5, 12])  # with 12, the masks look like self-attention's
+def test_cross_attention(device, targets):
+    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "init_std": 0.1}
+    sizes |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "forced_eos_token_id": None}
+    stock, patched = stock_and_patched("bart", device, "AutoModelForSeq2SeqLM", **sizes)
+    inputs = batch("right", device)
+    decoded = tokens((3, targets), device, seed=1)
+    assert_same(*(model(**inputs, decoder_input_ids=decoded).logits for model in (patched, stock)))
+    assert_same_generation(stock, patched, inputs)
+
+
+def test_a_model_that_passes_no_mask():
+    stock, patched = stock_and_patched("vit", kind="AutoModel", image_size=32, patch_size=8)
+    image = torch.randn(2, 3, 32, 32)
+    assert_same(patched(image).last_hidden_state, stock(image).last_hidden_state)
+
+
+@each_device
+@pytest.mark.parametrize("told_by", ["positions", "offsets", "both"])
+def test_sequences_packed_by_the_caller_do_not_see_each_other(device, told_by):
+    stock, patched = stock_and_patched("llama", device)
+    lengths = [5, 1, 9]
+    ids = tokens((1, sum(lengths)), device)
+    options = {"use_cache": False}
+    if told_by != "offsets":  # rotary embeddings are relative, so positions need not restart
+        options["position_ids"] = torch.cat([torch.arange(n) for n in lengths])[None].to(ids.device)
+    if told_by != "positions":
+        offsets = torch.tensor([0, 5, 6, 15], device=ids.device)
+        options |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    alone = [stock(sequence).logits for sequence in ids.split(lengths, 1)]
+    assert_same(patched(ids, **options).logits, torch.cat(alone, 1))
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+def test_a_callers_own_mask_tensor(padding):
+    stock, patched = stock_and_patched("llama")
+    ids, real = batch(padding).values()
+    visible = torch.ones(12, 12).tril().bool() & real.bool()[:, None, None]
+    additive = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    expected = stock(ids, attention_mask=additive).logits[real.bool()]
+    for mask in (visible, additive):
+        assert_same(patched(ids, attention_mask=mask).logits[real.bool()], expected)
+
+
+@each_device
+@each_dtype
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_each_call_of_a_patched_llama_meets_the_accuracy_rule(device, dtype, padding, calls):
+    model = integration.patch(build("llama", device, head_dim=128).to(getattr(torch, dtype)))
+    ids = tokens((2, 150), device)
+    mask = torch.ones_like(ids)
+    mask[0, :41] = padding == "none"
+    model.generate(ids, attention_mask=mask, max_new_tokens=2, do_sample=False)
+
+    assert [count(calls, name) for name in ("attention", "gated", "linear")] == [4, 4, 30]
+    for name, arguments, options, result in calls:
+        assert_accurate(result, getattr(reference, name)(*arguments, **options), name)
+
+
+@each_device
+def test_autocast_decides_the_dtype(device):
+    stock, patched = stock_and_patched("qwen2", device)
+    ids = tokens((2, 12), device)
+    exact = stock(ids).logits
+    with torch.autocast(device.name, torch.bfloat16):
+        result, plain = patched(ids).logits, stock(ids).logits
+    assert result.dtype == torch.bfloat16
+    assert (result - exact).norm() <= 2 * (plain - exact).norm()
+
+
+def test_a_compiled_model():
+    stock, patched = stock_and_patched("llama", num_hidden_layers=1)
+    inputs = batch("left")
+    real = inputs["attention_mask"].bool()
+    compiled = torch.compile(patched, backend="eager")
+    assert_same(compiled(**inputs).logits[real], stock(**inputs).logits[real])
+
+
+# ---- What is patched -----------------------------------------------------------------------------
+
+
+def test_register_alone_replaces_only_attention(tmp_path, calls):
+    stock = build("llama")
+    stock.save_pretrained(tmp_path)
+    integration.register()
+    model = type(stock).from_pretrained(tmp_path, attn_implementation="treadle")
+    ids = tokens((2, 9))
+    assert_same(model(ids).logits, stock(ids).logits)
+    assert [name for name, *_ in calls] == ["attention"] * 2
+
+
+@pytest.mark.parametrize(
+    ("architecture", "gate", "linears"),
+    [("llama", "gated", 15), ("gemma3_text", "gated", 15), ("phi3", "glu", 9), ("gpt2", None, 9)],
+)
+def test_patch_reaches_every_layer(architecture, gate, linears, calls):
+    integration.patch(integration.patch(build(architecture)))(tokens((1, 4)))
+    assert count(calls, "attention") == 2
+    assert count(calls, "linear") == linears
+    assert [name for name, *_ in calls if name in ("gated", "glu")] == [gate] * 2 * bool(gate)
+
+
+@pytest.mark.parametrize("change", ["scaled", "in_place", "swapped", "untraceable"])
+def test_an_mlp_with_llamas_names_keeps_its_own_meaning(change):
+    stock = build("llama")
+
+    class Changed(type(stock.model.layers[0].mlp)):
+        def forward(self, x):
+            gate, up = self.gate_proj(x), self.up_proj(x)
+            if change == "in_place":
+                gate.clamp_(max=0.5)
+            elif change == "swapped":
+                gate, up = up, gate
+            elif change == "scaled" or x.sum() != 0:
+                gate = gate * 3
+            return self.down_proj(self.act_fn(gate) * up)
+
+    stock.model.layers[0].mlp.__class__ = Changed
+    ids = tokens((1, 7))
+    assert_same(integration.patch(copy.deepcopy(stock))(ids).logits, stock(ids).logits)
+
+
+def test_a_patched_model_saves_and_copies():
+    stock, patched = stock_and_patched("llama", tie_word_embeddings=True)
+    assert patched.state_dict().keys() == stock.state_dict().keys()
+    assert patched.lm_head.weight is patched.model.embed_tokens.weight
+    copies = copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))
+    for parameter in patched.parameters():
+        parameter.zero_()
+    ids = tokens((1, 7))
+    for model in copies:
+        assert_same(model(ids).logits, stock(ids).logits)
+
+
+# ---- Refusals ------------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "cause"),
+    [
+        ("mistral", {"sliding_window": 11}, "sliding_window"),
+        ("gemma2", {**GROUPED, "head_dim": 32}, "softcap"),
+        ("gpt_oss", {**GROUPED, "num_local_experts": 4}, "s_aux"),
+    ],
+)
+def test_what_a_model_needs_and_treadle_lacks_is_refused_by_name(architecture, options, cause):
+    with pytest.raises(treadle.UnsupportedError, match=cause):
+        integration.patch(build(architecture, **options))(tokens((1, 12)))
+
+
+def test_other_refusals():
+    model = integration.patch(build("llama", attention_dropout=0.1))
+    ids = tokens((1, 6))
+    with pytest.raises(treadle.UnsupportedError, match="bias"):
+        model(ids, attention_mask=torch.randn(1, 1, 6, 6))
+    with pytest.raises(treadle.UnsupportedError, match=r"shape \[1, 4, 6, 6\]"):
+        model(ids, attention_mask=torch.zeros(1, 4, 6, 6))
+    with pytest.raises(treadle.UnsupportedError, match="output_attentions"):
+        model(ids, output_attentions=True)
+    with torch.enable_grad(), pytest.raises(treadle.UnsupportedError, match="no_grad"):
+        model(ids)
+    with pytest.raises(treadle.UnsupportedError, match="dropout"):
+        model.train()(ids)
+    with pytest.raises(TypeError, match="PreTrainedModel"):
+        integration.patch(torch.nn.Linear(2, 2))
+
+
+def test_a_model_that_cannot_switch_its_attention_is_refused(monkeypatch):
+    model = build("llama")
+    monkeypatch.setattr(model, "_can_set_attn_implementation", lambda: False)
+    with pytest.raises(treadle.UnsupportedError, match="attention code of its own"):
+        integration.patch(model)
+
+
+@pytest.mark.parametrize("use", [lambda mask: torch.zeros(1) + mask, lambda mask: mask[:, 0]])
+def test_a_model_that_computes_with_its_mask_is_refused(use):
+    model = integration.patch(build("llama"))
+    model.model.layers[0].self_attn.forward = lambda attention_mask, **_: use(attention_mask)
+    with pytest.raises(treadle.UnsupportedError, match="computes with its attention mask"):
+        model(tokens((1, 6)))
