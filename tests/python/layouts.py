@@ -23,6 +23,8 @@ def spread(array):
 @st.composite
 def stored(draw, array, may_reverse, may_broadcast=True):
     """`array` with its axes stored in any order, and perhaps gaps, an offset or a zero stride."""
+    if draw(st.booleans()):
+        return array  # or kernels that need every tensor dense would seldom get a call
     order = draw(st.just(range(array.ndim)) | st.permutations(range(array.ndim)))
     store = draw(st.sampled_from([np.ascontiguousarray, padded, misaligned, spread]))
     view = store(array.transpose(order)).transpose(np.argsort(order))
