@@ -25,6 +25,9 @@ _NO_SYNCHRONISATION = -1
 class Framework:
     """Any library whose arrays speak DLPack. Its results are NumPy arrays."""
 
+    def admit(self, kind: type) -> None:
+        """Raises if arrays of this type cannot be used. Asked once for each type."""
+
     def read(self, array: Array) -> Exported:
         return _capsule(array)
 
@@ -133,7 +136,7 @@ class Torch(Framework):
         }
         self._can_exchange = _native.can_exchange(torch.Tensor)
         self._is_grad_enabled = torch.is_grad_enabled
-        self._is_tracing = torch._C._is_tracing
+        self._is_tracing = getattr(torch._C, "_is_tracing", lambda: False)
         self._forward_ad = torch.autograd.forward_ad
 
         # What torch.compile's own code calls: each is at least twice as fast as its public form.
@@ -141,6 +144,13 @@ class Torch(Framework):
         self._current_gpu = getattr(torch._C, "_cuda_getDevice", None)
         self._empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
         self._empty_on_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+
+    def admit(self, kind: Any) -> None:
+        # Fake, distributed and quantized tensors export an address at which their values are not.
+        if kind.__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__:
+            raise DTypeError(
+                f"is a {kind.__name__}, but must be a tensor that holds its own values"
+            )
 
     def read(self, array: Array) -> Exported:
         if array.requires_grad and self._is_grad_enabled():
@@ -226,6 +236,7 @@ class _ByType(dict[type, Framework]):
         if not hasattr(kind, "__dlpack__") and "jax" not in packages:
             raise DTypeError(f"is a {kind.__name__}, but must be an array that supports DLPack")
         found = next((known for name, known in self._PACKAGES if name in packages), Framework)
+        _framework(found).admit(kind)
         return self.setdefault(kind, _framework(found))
 
 

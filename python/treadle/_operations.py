@@ -6,6 +6,7 @@ Every one takes `out=`, an array to write instead of a new one, and `kernel=`, a
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from treadle import _native
@@ -20,8 +21,13 @@ def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
     """Under torch.compile, makes the call a graph break inside which nothing is compiled."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling():
-        function = torch.compiler.disable(function)
+        return partial(_call_uncompiled, function)
     return function
+
+
+# `disable` itself breaks the graph, and `_eager` would then run as if nothing were being compiled.
+def _call_uncompiled(function: Callable[..., Any], *arguments: object) -> Any:
+    return sys.modules["torch"].compiler.disable(function)(*arguments)
 
 
 def _pair(operation: str, name: str, value: object) -> Sequence[Any]:
