@@ -1,5 +1,5 @@
 // Exponentials, with a relative error below 3e-7. They keep NaN, and give exactly 1 for 0. A result
-// below 2^-126.5 is 0, and one above 2^127.5 is infinite.
+// below 2^-126 may be 0, and one above 2^127.5 may be infinite.
 #pragma once
 
 #include <bit>
@@ -26,9 +26,21 @@ TREADLE_INLINE Vec exp2_of_parts(Vec shifted, Vec fraction) {
 
 // For x up to 128, which saves an instruction.
 TREADLE_INLINE Vec exp2_bounded(Vec x) {
+#if defined(TREADLE_ISA_AVX512)
+  // One instruction gives x - floor(x), and one multiplies by 2^floor(x), so this polynomial is for
+  // fractions from 0 to 1. The mask keeps out subnormal results, which are slow.
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Vec power = fma(splat(0.00186712982F), fraction, splat(0.00901703071F));
+  power = fma(power, fraction, splat(0.0557999127F));
+  power = fma(power, fraction, splat(0.240164444F));
+  power = fma(power, fraction, splat(0.693151295F));
+  power = fma(power, fraction, splat(1));
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126), _CMP_NLT_UQ), power, x);
+#else
   x = max(splat(-127), x);
   const Vec shifted = x + exponent_shifter;
   return exp2_of_parts(shifted, x - (shifted - exponent_shifter));
+#endif
 }
 
 TREADLE_INLINE Vec exp2(Vec x) { return exp2_bounded(min(splat(128), x)); }

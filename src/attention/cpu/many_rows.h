@@ -55,6 +55,7 @@ class ManyRows {
         values_(key_tile * stride_) {}
 
   void run() {
+    prefetch_start();
     for (int vector = 0; vector < row_vectors_; ++vector) start(vector);
     std::fill_n(sums_.data(), row_vectors_ * value_dim_, Vec{});
 
@@ -134,11 +135,20 @@ class ManyRows {
     prefetch_end_ = std::min(next_prefetch_ + key_tile, task_.tile.key_end);
   }
 
+  // Asks for all that a short sequence touches at once, so that its cache misses overlap.
+  TREADLE_INLINE void prefetch_start() const {
+    const CpuTile& tile = task_.tile;
+    const int rows = std::min(tile.rows, key_tile);
+    for (int row = 0; row < rows; ++row) task_.prefetch_query(row);
+    for (int key = tile.key_begin; key < std::min(tile.key_begin + key_tile, tile.key_end); ++key) {
+      task_.prefetch_key(key);
+    }
+    for (int row = 0; row < rows; ++row) task_.prefetch_result(row);
+  }
+
   // Fetches the next tile a row at a time, so that no strip waits for memory.
   TREADLE_INLINE void prefetch() {
-    if (next_prefetch_ == prefetch_end_) return;
-    task_.keys.prefetch(next_prefetch_);
-    task_.values.prefetch(next_prefetch_++);
+    if (next_prefetch_ < prefetch_end_) task_.prefetch_key(next_prefetch_++);
   }
 
   // `start` and `finish` transpose a vector's rows, through the memory that later stages keys.

@@ -19,6 +19,29 @@ inline std::byte* address_in(const View& view, DType dtype, int64_t batch, int64
   return static_cast<std::byte*>(view.data) + offset * size_of(dtype);
 }
 
+// Asks for a row in L2. Rows usually lie too far apart for the hardware to foresee them.
+// Callers are inlined too, since GCC drops a call to a function that only prefetches.
+TREADLE_INLINE void prefetch_row(const std::byte* row, int bytes) {
+  for (int at = 0; at < bytes; at += cache_line_bytes) __builtin_prefetch(row + at, 0, 2);
+  __builtin_prefetch(row + bytes - 1, 0, 2);
+}
+
+// Fills whole vectors with `change(elements)`. Zeros follow the last element.
+template <class Element, class Change>
+TREADLE_INLINE void widen_row(const Element* row, int64_t stride, int channels, float* floats,
+                              const Change& change) {
+  int at = 0;
+  for (; stride == 1 && at + lanes <= channels; at += lanes) {
+    store(floats + at, change(load(row + at)));
+  }
+  for (; at < channels; at += lanes) {
+    const Element* first = row + at * stride;
+    const int count = std::min(lanes, channels - at);
+    store(floats + at,
+          change(stride == 1 ? load_first(first, count) : load_strided(first, stride, count)));
+  }
+}
+
 // Writes one row of out, and of lse if it is wanted. Overwrites `sums`, which fill whole vectors.
 inline void write_result(const Problem& problem, int batch, int row, int head, float* sums,
                          float maximum, float sum) {
@@ -51,19 +74,16 @@ struct KeyRows {
 
   // Copies `count` rows as floats, each followed by zeros up to a whole vector.
   void stage(int first_key, int count, float* floats, int64_t stride) const {
-    for (int key = first_key; key < first_key + count; ++key, floats += stride) {
-      if (channels % lanes != 0) store(floats + channels - channels % lanes, Vec{});
-      read_floats(dtype, (*this)[key], channel_stride, channels, floats);
-    }
+    with_element(dtype, [&, *this]<class Element>(Element) {
+      for (int key = 0; key < count; ++key) {
+        widen_row(reinterpret_cast<const Element*>((*this)[first_key + key]), channel_stride,
+                  channels, floats + key * stride, [](Vec v) { return v; });
+      }
+    });
   }
 
-  // Asks for a row in L2. Rows usually lie too far apart for the hardware to foresee them.
   TREADLE_INLINE void prefetch(int key) const {
-    if (channel_stride != 1) return;
-    const std::byte* row = (*this)[key];
-    const int bytes = channels * size_of(dtype);
-    for (int at = 0; at < bytes; at += cache_line_bytes) __builtin_prefetch(row + at, 0, 2);
-    __builtin_prefetch(row + bytes - 1, 0, 2);
+    if (channel_stride == 1) prefetch_row((*this)[key], channels * size_of(dtype));
   }
 };
 
@@ -110,19 +130,26 @@ class Task {
 
   // Fills whole vectors with a row's scaled query and zeros. Rows past the tile's are zero.
   void read_query(int row, float* floats) const {
-    const int channels = round_up(problem.head_dim, lanes);
     if (row >= tile.rows) {
-      std::fill_n(floats, channels, 0.0F);
+      std::fill_n(floats, round_up(problem.head_dim, lanes), 0.0F);
       return;
     }
-    const auto [query, head] = place_of(row);
-    store(floats + channels - lanes, Vec{});
-    read_floats(problem.dtype,
-                address_in(problem.q, problem.dtype, tile.sequence, queries_.first + query, head),
-                problem.q.channel_stride, problem.head_dim, floats);
-    for (int at = 0; at < channels; at += lanes) {
-      store(floats + at, load(floats + at) * scale.of_queries);
-    }
+    const void* source = address_of(problem.q, row);
+    with_element(problem.dtype, [&, factor = scale.of_queries]<class Element>(Element) {
+      widen_row(static_cast<const Element*>(source), problem.q.channel_stride, problem.head_dim,
+                floats, [factor](Vec v) { return v * factor; });
+    });
+  }
+
+  TREADLE_INLINE void prefetch_query(int row) const { prefetch(problem.q, row, problem.head_dim); }
+
+  TREADLE_INLINE void prefetch_key(int key) const {
+    keys.prefetch(key);
+    values.prefetch(key);
+  }
+
+  TREADLE_INLINE void prefetch_result(int row) const {
+    if (tile.first_partial < 0) prefetch(problem.out, row, problem.value_dim);
   }
 
   // Takes a row's weighted sums of values, which fill whole vectors and may be overwritten.
@@ -159,8 +186,19 @@ class Task {
         partials_(partials) {}
 
   Place place_of(int row) const {
+    if (group_size_ == 1) return {first_query_ + row, first_head_};  // saves a division
     const int member = first_member_ + row;
     return {first_query_ + member / group_size_, first_head_ + member % group_size_};
+  }
+
+  const std::byte* address_of(const View& view, int row) const {
+    const auto [query, head] = place_of(row);
+    return address_in(view, problem.dtype, tile.sequence, queries_.first + query, head);
+  }
+
+  TREADLE_INLINE void prefetch(const View& view, int row, int channels) const {
+    if (view.channel_stride != 1) return;
+    prefetch_row(address_of(view, row), channels * size_of(problem.dtype));
   }
 
   Rows queries_;

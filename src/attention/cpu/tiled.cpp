@@ -1,5 +1,4 @@
-// Attention on the CPU: schedules the tiles, runs each by its number of rows, and merges split
-// keys.
+// Attention on the CPU: schedules the tiles, runs them, and merges split keys.
 #include <algorithm>
 #include <array>
 
