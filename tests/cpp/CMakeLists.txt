@@ -8,6 +8,18 @@ target_link_libraries(treadle_internal_tests PRIVATE
   "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_internal>" GTest::gmock_main)
 add_test(NAME internal COMMAND treadle_internal_tests)
 
+# The vector vocabulary. Its probes are linked after the common code and plainest first, for the
+# reason that cmake/cpu.cmake gives.
+add_executable(treadle_vector_tests vectors/vectors_test.cpp
+  ${PROJECT_SOURCE_DIR}/src/core/device.cpp ${PROJECT_SOURCE_DIR}/src/cpu/device.cpp)
+target_link_libraries(treadle_vector_tests PRIVATE treadle_settings GTest::gtest_main)
+foreach(isa IN LISTS TREADLE_CPU_SETS)
+  add_library(treadle_${isa}_probe OBJECT vectors/probe.cpp ${PROJECT_SOURCE_DIR}/src/cpu/convert.cpp)
+  treadle_use_instruction_set(treadle_${isa}_probe ${isa})
+  target_link_libraries(treadle_vector_tests PRIVATE treadle_${isa}_probe)
+endforeach()
+add_test(NAME vectors COMMAND treadle_vector_tests)
+
 # Programs that see only what a user does: the public headers and the shared library. They find it
 # by a relative path, so that they can be carried to another machine.
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
