@@ -116,7 +116,8 @@ class FewRows {
   template <int vectors, class Element>
   void add_values(int block, const DenseRows<Element> value_rows, int keys, int64_t channel) {
     const auto* weights = reinterpret_cast<const float*>(scores_[block]);
-    for (; channel + vectors * lanes <= value_dim_; channel += vectors * lanes) {
+    constexpr int width = vectors * lanes;
+    for (; channel + width <= value_dim_; channel += width) {
       Vec added[rows][vectors] = {};
       for (int key = 0; key < keys; ++key) {
         unroll<vectors>([&](auto v) TREADLE_INLINE_LAMBDA {

@@ -20,7 +20,7 @@ inline constexpr int strip = registers / 4;
 // Calls `finish(i, v, sum over step of scalars[i * across + step * along] * panel[step][v])`.
 template <int vectors, class Finish>
 TREADLE_INLINE void multiply_strip(const float* scalars, int64_t across, int64_t along,
-                                   const Vec* panel, int steps, const Finish& finish) {
+                                   const Vec* panel, int64_t steps, const Finish& finish) {
   Vec sums[strip][vectors] = {};
   const Vec* const end = panel + steps * vectors;
   do {
