@@ -160,6 +160,18 @@ def test_candidates_take_turns_and_one_may_fail():
     assert outcome.failures == {"bad": "division by zero"}
 
 
+def test_a_slow_first_call_does_not_shorten_the_turns(monkeypatch):
+    costs = []
+
+    def call():
+        costs.append(1e-5 if len(costs) > 1 else 0.5)
+
+    monkeypatch.setattr(timing, "_TURN_SECONDS", 0.005)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(costs)))
+    seconds = timing.seconds_of(call, lambda c: timing.HostTimer(c, lambda: costs.append(2e-5)))
+    assert seconds == pytest.approx(1e-5, rel=0.02)
+
+
 def test_a_gpu_turn_replays_the_captured_calls_between_events():
     gpu = SimpleNamespace(milliseconds=0, graph=None)
 

@@ -36,11 +36,7 @@ class HostTimer:
         self._finish = finish
         self._samples: list[float] = []
         self._count = 1
-        for _ in range(2):  # the first call may load code, so a quick one is timed again
-            seconds = self._seconds_a_call()
-            self._count = math.ceil(_TURN_SECONDS / max(seconds, 1e-7))
-            if seconds > _RACE_SECONDS / 4:
-                break
+        self._seconds_a_call()  # may load code or build a plan
 
     def _seconds_a_call(self) -> float:
         self._finish()
@@ -48,10 +44,13 @@ class HostTimer:
         for call in itertools.islice(self._calls, self._count):
             call()
         self._finish()
-        return (time.perf_counter() - start) / self._count
+        return max(time.perf_counter() - start, 1e-7) / self._count
 
     def take_turn(self) -> None:
-        self._samples.append(self._seconds_a_call())
+        # A short turn would mostly time the waiting, so it is taken again with more calls.
+        while (seconds := self._seconds_a_call()) * self._count < _TURN_SECONDS / 2:
+            self._count = math.ceil(_TURN_SECONDS / seconds)
+        self._samples.append(seconds)
 
     def samples(self) -> list[float]:
         return self._samples
