@@ -338,7 +338,7 @@ def test_a_model_that_cannot_switch_its_attention_is_refused(monkeypatch):
         integration.patch(model)
 
 
-@pytest.mark.parametrize("use", [lambda mask: torch.zeros(1) + mask, lambda mask: mask[:, 0]])
+@pytest.mark.parametrize("use", [lambda m: torch.ones(1) + m, lambda m: m[0], lambda m: m.dtype])
 def test_a_model_that_computes_with_its_mask_is_refused(use):
     model = integration.patch(build("llama"))
     model.model.layers[0].self_attn.forward = lambda attention_mask, **_: use(attention_mask)

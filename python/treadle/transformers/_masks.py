@@ -15,6 +15,12 @@ from treadle.transformers._layouts import Dense, Layout, Packed, from_padding, f
 Offsets = tuple[Tensor, Tensor] | None
 
 
+def _refuse_use(*_: object, **__: object) -> NoReturn:
+    raise UnsupportedError(
+        "attention: this model computes with its attention mask, which is not supported"
+    )
+
+
 @dataclass(eq=False)
 class Mask:
     """Travels through a model in place of the tensor [B, 1, Sq, Sk]. Layers share its layout."""
@@ -57,13 +63,10 @@ class Mask:
         """`generate` calls this on the masks of a static cache."""
         return self
 
-    @classmethod
-    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
-        raise UnsupportedError(
-            "attention: this model computes with its attention mask, which is not supported"
-        )
-
-    __getitem__ = __torch_function__
+    # It is no tensor, so that a model which would compute with one fails instead of going wrong.
+    __torch_function__ = staticmethod(_refuse_use)
+    __getitem__ = _refuse_use
+    dtype = property(_refuse_use)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
