@@ -68,9 +68,9 @@ int64_t Tensor::elements() const {
   return count;
 }
 
-Tensor TensorReader::required(const treadle_tensor* tensor, const char* name) const {
-  require(tensor != nullptr, name, " is required");
-  return optional(tensor, name);
+Tensor TensorReader::required(const treadle_tensor* source, const char* name) const {
+  require(source != nullptr, name, " is required");
+  return optional(source, name);
 }
 
 Tensor TensorReader::optional(const treadle_tensor* source, const char* name) const {

@@ -31,8 +31,8 @@ class TensorReader {
  public:
   TensorReader(const Device& device, bool planning) : device_(device), planning_(planning) {}
 
-  Tensor required(const treadle_tensor* tensor, const char* name) const;
-  Tensor optional(const treadle_tensor* tensor, const char* name) const;
+  Tensor required(const treadle_tensor* source, const char* name) const;
+  Tensor optional(const treadle_tensor* source, const char* name) const;
 
   const Device& device() const { return device_; }
 

@@ -46,7 +46,7 @@ void multiply_tile(const float* a, const float* panel, int64_t depth, Floats sum
   unroll<rows * tile_vectors>([&](auto index) TREADLE_INLINE_LAMBDA {
     constexpr int i = index / tile_vectors;
     constexpr int j = index % tile_vectors;
-    float* sum = sums.row(i) + j * lanes;
+    float* sum = sums.row(i) + int64_t{j} * lanes;
     store(sum, is_first ? tile[i][j] : tile[i][j] + load(sum));
   });
 }
