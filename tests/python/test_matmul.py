@@ -24,6 +24,7 @@ from harness import (
     each_half_dtype,
     each_kernel,
     misaligned,
+    on_gpu,
     padded,
     sample,
 )
@@ -244,18 +245,40 @@ def test_many_matrices(device, kernel, count):
         assert_equal(out.reshape(count), np.arange(count) + 1)
 
 
-@each_matmul_kernel
+@each_device
 @pytest.mark.huge
-def test_offsets_beyond_32_bits(device, kernel):
+def test_offsets_beyond_32_bits(device):
     memory = vast(device, (5, 2**30))
     wide, out = memory[:, :16], memory[:, 16:32]
     wide[...], b = device.put(*operands((5, 16), (16, 16), "float16"))
-    expected = reference.matmul(wide, b)
-    treadle.matmul(wide, b, out=out, kernel=kernel)
-    assert_accurate(out, expected)
-    assert_accurate(treadle.matmul(b[:2], wide.T, kernel=kernel), reference.matmul(b[:2], wide.T))
     batch = wide.reshape(5, 4, 4)
-    assert_accurate(treadle.matmul(batch, batch, kernel=kernel), reference.matmul(batch, batch))
+    calls = [(wide, b, out), (b[:2], wide.T, None), (batch, batch, None), (wide.T, b[:5], None)]
+    for kernel in treadle.kernels("matmul", device.name):
+        out[...] = np.nan
+        for left, right, own_out in calls:
+            expected = reference.matmul(left, right)
+            result = device.output(expected.exact.shape, "float16") if own_out is None else own_out
+            served = was_served(treadle.matmul, left, right, out=result, kernel=kernel)
+            assert served == (kernel != "cublaslt")
+            if served:
+                assert_accurate(result, expected)
+
+
+@on_gpu
+@pytest.mark.huge
+def test_a_dense_operand_of_more_than_2_to_the_32_elements(device):
+    x = vast(device, (2**25 + 64, 128))
+    x[:-1], x[-1] = 1, 2
+    weight = x[:8]
+    for kernel in treadle.kernels("matmul", device.name):
+        # It is cut along its rows, its columns and its batch.
+        by_rows = treadle.matmul(x, weight.T, kernel=kernel)[:, 7]
+        by_columns = treadle.matmul(weight, x.T, kernel=kernel)[7]
+        batch = x.reshape(-1, 64, 128)
+        by_batch = treadle.matmul(batch, batch[:, :8].mT, kernel=kernel)[..., 7].reshape(-1)
+        for sums in (by_rows, by_columns, by_batch):
+            assert (sums[:-1] == 128).all()
+            assert sums[-1] == 256
 
 
 @each_device

@@ -157,6 +157,8 @@ Terms commuted(const Terms& terms) {
 // What BLAS does with a call, whose preconditions are checked on the way.
 void add_terms(Terms& terms, const cuda::Gemm& gemm, const cuda::GemmData& data) {
   ASSERT_FALSE(gemm.out.transposed);
+  const bool has_bias = gemm.bias_alignment != 0;
+  ASSERT_TRUE(!has_bias || 2 * place(data.bias) % gemm.bias_alignment == 0);
   for (int64_t index = 0; index < gemm.batch; ++index) {
     const auto at = [&](const cuda::BlasLayout& layout, const void* first, int64_t row,
                         int64_t column) {
@@ -170,7 +172,7 @@ void add_terms(Terms& terms, const cuda::Gemm& gemm, const cuda::GemmData& data)
       for (int64_t j = 0; j < gemm.n; ++j) {
         for (int64_t k = 0; k < gemm.k; ++k) {
           terms.insert({at(gemm.out, data.out, i, j), at(gemm.right, data.right, k, j),
-                        at(gemm.left, data.left, i, k), gemm.bias_alignment != 0 ? i : 0});
+                        at(gemm.left, data.left, i, k), has_bias ? place(data.bias) + i : 0});
         }
       }
     }
@@ -229,6 +231,44 @@ TEST(MatmulGemmPlan, CallsHoldEveryTerm) {
     ASSERT_EQ(commuted(terms), commuted(call.terms())) << trial;
   }
   EXPECT_GT(served, 1000);
+}
+
+TEST(MatmulGemmPlan, PiecesHoldEveryTermAndStayWithinTheirSpan) {
+  std::mt19937 random(3);
+  int cut = 0;
+  for (int trial = 0; trial < 10000; ++trial) {
+    const Call call = random_call(random);
+    const int64_t span_limit = 4 + trial % 40;
+    const GemmPlan plan(call.problem(), span_limit);
+    if (plan.refusal != nullptr) continue;
+    cut += plan.piece.rows < plan.first.rows || plan.piece.columns < plan.first.columns ? 1 : 0;
+    Terms terms;
+    plan.for_each_call([&](const cuda::Gemm& gemm, const cuda::GemmData& data) {
+      Terms own;
+      add_terms(own, gemm, data);
+      const Term start{place(data.out), place(data.right), place(data.left)};
+      for (const Term& term : own) {
+        for (int tensor = 0; tensor < 3; ++tensor) {
+          EXPECT_LT(2 * (term[tensor] - start[tensor] + 1), span_limit) << trial;
+        }
+      }
+      terms.merge(own);
+      return true;
+    });
+    ASSERT_EQ(commuted(terms), commuted(call.terms())) << trial;
+  }
+  EXPECT_GT(cut, 200);
+}
+
+TEST(MatmulGemmPlan, CutsRowsButNeverTheDepth) {
+  constexpr int64_t tokens = 20000, words = 128256;
+  const View logits = dense({tokens, words});
+  const GemmPlan forward(Call{dense({tokens, 64}), dense({64, words}), logits}.problem());
+  EXPECT_STREQ(forward.refusal, nullptr);
+  EXPECT_EQ(forward.piece.rows, 8192);
+  EXPECT_EQ(forward.piece.columns, words);
+  const GemmPlan backward(Call{dense({64, tokens}), logits, dense({64, words})}.problem());
+  EXPECT_THAT(backward.refusal, HasSubstr("under 2 GiB"));
 }
 
 TEST(MatmulGemmPlan, GroupedScoresAreTheCallThatFoldingByHandGives) {
