@@ -1,0 +1,97 @@
+// Rings of shared-memory buffers that TMA fills and warps drain.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "cuda/sm90/warpgroup.cuh"
+
+namespace treadle::cuda::sm90 {
+
+namespace ptx = ::cuda::ptx;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// An mbarrier. A phase ends when its arrivals and all announced bytes have come.
+class Barrier {
+ public:
+  __device__ __forceinline__ void init(uint32_t arrivals) { ptx::mbarrier_init(&state_, arrivals); }
+
+  __device__ __forceinline__ void arrive() { ptx::mbarrier_arrive(&state_); }
+
+  __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_,
+                                   bytes);
+  }
+
+  // A new barrier counts as having just ended a phase of parity 1.
+  __device__ __forceinline__ void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra.uni again; }" ::"r"(shared_address(&state_)),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Between `Barrier::init` and the block-wide barrier after which TMA may signal it.
+__device__ __forceinline__ void publish_barriers() {
+  ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+}
+
+// A position in a ring. Each user of the ring keeps its own.
+template <int stages>
+class Cursor {
+ public:
+  __device__ __forceinline__ uint32_t stage() const { return count_ % stages; }
+  __device__ __forceinline__ uint32_t lap_parity() const { return count_ / stages % 2; }
+
+  __device__ __forceinline__ void advance() {
+    constexpr bool wraps_by_itself = (stages & (stages - 1)) == 0;
+    count_ = wraps_by_itself || count_ + 1 < 2 * stages ? count_ + 1 : 0;
+  }
+
+ private:
+  uint32_t count_ = 0;
+};
+
+// The barriers of a ring with one loading thread and several reading warps.
+template <int stages>
+class Pipeline {
+ public:
+  __device__ __forceinline__ void init(int reading_warps) {
+    for (int stage = 0; stage < stages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(reading_warps);
+    }
+  }
+
+  // Waits until the stage is free, and returns the barrier that copies of `bytes` must signal.
+  __device__ __forceinline__ Barrier& acquire(Cursor<stages> at, uint32_t bytes) {
+    empty_[at.stage()].wait(at.lap_parity() ^ 1);
+    full_[at.stage()].arrive_expecting(bytes);
+    return full_[at.stage()];
+  }
+
+  __device__ __forceinline__ void wait(Cursor<stages> at) {
+    full_[at.stage()].wait(at.lap_parity());
+  }
+
+  // For a whole warp, which has waited for the stage and finished reading it.
+  __device__ __forceinline__ void release(Cursor<stages>& at) {
+    if (elect_one()) empty_[at.stage()].arrive();
+    at.advance();
+  }
+
+ private:
+  Barrier full_[stages];
+  Barrier empty_[stages];
+};
+
+}  // namespace treadle::cuda::sm90

@@ -1,0 +1,91 @@
+#include "cuda/sm90/row_map.h"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+
+#include "core/error.h"
+#include "cuda/context.h"
+
+namespace treadle::cuda::sm90 {
+namespace {
+
+constexpr int64_t element_bytes = 2;
+constexpr int64_t alignment = 16;
+constexpr int64_t stride_limit = int64_t{1} << 40;
+
+// Asking the runtime for it keeps libcuda out of the link.
+PFN_cuTensorMapEncodeTiled_v12000 encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+    check_status(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000,
+                                                  cudaEnableDefault, nullptr),
+                 "find the driver's tensor map encoder");
+    if (found == nullptr) fail(TREADLE_DEVICE_ERROR, "the driver has no tensor map encoder");
+    return found;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+// A thread that has not used CUDA has a current device, but no context for driver calls.
+void bind_thread() {
+  int device = 0;
+  check_status(cudaGetDevice(&device), "get the current device");
+  check_status(cudaSetDevice(device), "bind this thread to its device");
+}
+
+cuuint64_t bytes(const RowMap::Axis& axis) { return axis.stride * element_bytes; }
+
+}  // namespace
+
+const char* RowMap::refuse(const Tensor& tensor) {
+  if (reinterpret_cast<uintptr_t>(tensor.data) % alignment != 0) {
+    return "needs tensors that start at multiples of 16 bytes";
+  }
+  for (const Axis& axis : {tensor.batch, tensor.row, tensor.head}) {
+    if (bytes(axis) >= stride_limit) return "needs strides from 0 to below 2^40 bytes";
+    if (bytes(axis) % alignment != 0) return "needs strides that are multiples of 16 bytes";
+  }
+  return nullptr;
+}
+
+void RowMap::prepare() { encoder(); }
+
+RowMap RowMap::of(const Tensor& tensor, int box_rows, int panel_columns) {
+  constexpr int64_t wrap = (int64_t{1} << 62) / span * 4 / element_bytes;
+  const Axis row = tensor.row;
+  using Axes = std::array<Axis, rank - 1>;
+  const Axes axes = tensor.ragged ? Axes{{{span, row.stride},
+                                          {row.size + 1, row.stride},
+                                          tensor.head,
+                                          {span + 1, -row.stride & (wrap - 1)}}}
+                                  : Axes{{row, {1, 0}, tensor.head, tensor.batch}};
+  std::array<cuuint64_t, rank> sizes{static_cast<cuuint64_t>(tensor.channels)};
+  std::array<cuuint64_t, rank - 1> strides{};
+  for (size_t i = 0; i < axes.size(); ++i) {
+    sizes[i + 1] = axes[i].size;
+    strides[i] = bytes(axes[i]);
+  }
+  const std::array<cuuint32_t, rank> box{static_cast<cuuint32_t>(panel_columns),
+                                         static_cast<cuuint32_t>(box_rows), 1, 1, 1};
+  const std::array<cuuint32_t, rank> steps{1, 1, 1, 1, 1};
+
+  RowMap result{.ragged = tensor.ragged};
+  const auto encode = [&] {
+    return encoder()(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, tensor.data, sizes.data(),
+                     strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                     panel_columns == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = encode();
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {
+    bind_thread();
+    status = encode();
+  }
+  if (status != CUDA_SUCCESS) {
+    fail(TREADLE_DEVICE_ERROR, "could not encode a tensor map: driver error ", int{status});
+  }
+  return result;
+}
+
+}  // namespace treadle::cuda::sm90

@@ -1,0 +1,85 @@
+// Copies between global memory and swizzled tiles by the tensor memory accelerator. One thread
+// issues each.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/fragment.cuh"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/row_map.h"
+#include "cuda/sm90/swizzle.h"
+
+namespace treadle::cuda::sm90 {
+
+// How soon the L2 may drop what a load brought. The values are those of PTX's `createpolicy`.
+enum class Reuse : uint64_t { normal = 0x1000000000000000, none = 0x12F0000000000000 };
+
+__device__ __forceinline__ void prefetch_map(const RowMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Fills the whole tile, and signals sizeof(Tile) bytes to `done`.
+template <class Tile>
+__device__ __forceinline__ void start_load(Tile& tile, const RowMap& map, Box box, Barrier& done,
+                                           Reuse reuse = Reuse::normal) {
+#pragma unroll
+  for (int column = 0; column < Tile::columns; column += Tile::panel_columns) {
+    const auto at = map.coordinates(box, column);
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(&tile) +
+                                                             Tile::offset(0, column)),
+        "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+        "r"(shared_address(&done)), "l"(uint64_t(reuse))
+        : "memory");
+  }
+}
+
+// Brings what `start_load` would read into the L2.
+template <class Tile>
+__device__ __forceinline__ void start_prefetch(const RowMap& map, Box box) {
+#pragma unroll
+  for (int column = 0; column < Tile::columns; column += Tile::panel_columns) {
+    const auto at = map.coordinates(box, column);
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+        "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+  }
+}
+
+// Waits until this warp's `store_fragment` no longer reads its tile.
+__device__ __forceinline__ void wait_for_store() {
+  ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+  __syncwarp();
+}
+
+// Writes a warp's rows to global memory by way of a tile of its own. For the whole warp.
+template <class Element, int columns>
+__device__ __forceinline__ void store_fragment(const Operand<Element, columns>& rows,
+                                               SwizzledTile<fragment_rows, columns>& tile,
+                                               const RowMap& map, Box box) {
+  const int lane = lane_index();
+  wait_for_store();
+#pragma unroll
+  for (int column = 0; column < columns; column += 16) {
+    const uint32_t* pairs = rows.pairs + column / 4;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(&tile) + tile.offset(lane % 16, column + lane / 16 * 8)),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+  }
+  ptx::fence_proxy_async(ptx::space_shared);
+  __syncwarp();
+  if (box.count > 0 && elect_one()) {
+#pragma unroll
+    for (int column = 0; column < columns; column += tile.panel_columns) {
+      const auto at = map.coordinates(box, column);
+      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map,
+                                {at[0], at[1], at[2], at[3], at[4]},
+                                tile.bytes + tile.offset(0, column));
+    }
+    ptx::cp_async_bulk_commit_group();
+  }
+}
+
+}  // namespace treadle::cuda::sm90

@@ -1,0 +1,109 @@
+// Asynchronous products of tiles on Hopper's tensor cores. A warpgroup computes 64 rows.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/fragment.cuh"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/swizzle.h"
+#include "cuda/sm90/wgmma_instruction.cuh"
+
+namespace treadle::cuda::sm90 {
+
+inline constexpr int wgmma_rows = 64;
+inline constexpr int wgmma_depth = 16;
+
+// Tells wgmma where the part of a tile from [row, column] on lies. `row` is a multiple of 8.
+template <class Tile>
+__device__ __forceinline__ uint64_t describe(const Tile& tile, int row, int column) {
+  constexpr uint32_t unit = 16;
+  constexpr uint32_t swizzle_mode = Tile::row_bytes == 128 ? 1 : 2;
+  constexpr uint32_t high = swizzle_mode << 30 | 8 * Tile::row_bytes / unit;
+  const uint32_t low = shared_address(&tile) / unit + Tile::offset(row, column) / unit +
+                       (Tile::panel_bytes / unit << 16);
+  return uint64_t{high} << 32 | low;
+}
+
+// The left operand's columns from `column` on.
+template <int columns>
+__device__ __forceinline__ uint64_t slice(const SwizzledTile<wgmma_rows, columns>& a, int column) {
+  return describe(a, 0, column);
+}
+
+template <class Element, int columns>
+__device__ __forceinline__ const uint32_t* slice(const Operand<Element, columns>& a, int column) {
+  return a.pairs + column / 4;
+}
+
+// Keeps the compiler from moving accesses to `sums` across this point: it cannot know that the
+// tensor cores use them until `wait_for_products`.
+template <int columns>
+__device__ __forceinline__ void pin(Sums<columns>& sums) {
+#pragma unroll
+  for (float& value : sums.values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <class Element, int columns>
+__device__ __forceinline__ void pin(Operand<Element, columns>& operand) {
+#pragma unroll
+  for (uint32_t& pair : operand.pairs) asm volatile("" : "+r"(pair)::"memory");
+}
+
+// Between a thread's writes to sums or operands in registers and the products that use them.
+__device__ __forceinline__ void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void commit_product() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Starts sums = a * transpose(b).
+template <class Element, class Left, int width, int depth>
+__device__ __forceinline__ void start_product_transposed(Sums<width>& sums, const Left& a,
+                                                         const SwizzledTile<width, depth>& b) {
+  Wgmma<width>::template issue<Element, false, false>(sums.values, slice(a, 0), describe(b, 0, 0));
+#pragma unroll
+  for (int k = wgmma_depth; k < depth; k += wgmma_depth) {
+    Wgmma<width>::template issue<Element, true, false>(sums.values, slice(a, k), describe(b, 0, k));
+  }
+  commit_product();
+}
+
+// Starts sums += a * b.
+template <class Element, int width, int depth>
+__device__ __forceinline__ void start_adding_product(Sums<width>& sums,
+                                                     const Operand<Element, depth>& a,
+                                                     const SwizzledTile<depth, width>& b) {
+#pragma unroll
+  for (int k = 0; k < depth; k += wgmma_depth) {
+    Wgmma<width>::template issue<Element, true, true>(sums.values, slice(a, k), describe(b, k, 0));
+  }
+  commit_product();
+}
+
+// Waits for the product into `sums`, after which `later` more were started.
+template <int later, int columns>
+__device__ __forceinline__ void wait_for_product(Sums<columns>& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(later) : "memory");
+  pin(sums);
+}
+
+// Reads a warp's rows of a tile, from `first_row` on.
+template <class Element, int rows, int columns>
+__device__ __forceinline__ void load_operand(Operand<Element, columns>& operand,
+                                             const SwizzledTile<rows, columns>& tile,
+                                             int first_row) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int column = 0; column < columns; column += wgmma_depth) {
+    uint32_t* pairs = operand.pairs + column / 4;
+    asm volatile(
+        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+        : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+        : "r"(shared_address(&tile) + tile.offset(first_row + lane % 16, column + lane / 16 * 8))
+        : "memory");
+  }
+}
+
+}  // namespace treadle::cuda::sm90
