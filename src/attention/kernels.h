@@ -9,6 +9,6 @@ namespace treadle::attention {
 KernelTable<Problem> kernels();
 
 // Its rows in a CUDA build.
-extern const Kernel<Problem> cuda_tiled;
+extern const Kernel<Problem> sm90_d32, sm90_d64, sm90_d128, sm90_d256, cuda_tiled;
 
 }  // namespace treadle::attention

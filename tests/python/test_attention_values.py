@@ -67,6 +67,20 @@ def test_scores_that_rise_or_fall_from_tile_to_tile(device, dtype, head_dim, que
 
 
 @each_device
+@each_dtype
+@each_head_dim
+def test_one_score_leaps_above_the_maximum_so_far(device, dtype, head_dim):
+    # One query in 64 meets a key that leaps by its own amount: less than float16 holds as a
+    # weight, more, more than float32 holds. Each head has that key in another tile.
+    leaps = [6, 12, 14, 15, 16, 19, 21, 23, 60, 100]
+    q, k, v = inputs(64 * len(leaps), 512, head_dim, dtype, heads=3)
+    q[..., -1] = k[..., -1] = 0
+    q[0, 37::64, :, -1] = np.array(leaps)[:, None]
+    k[0, [130, 300, 511], [0, 1, 2], -1] = head_dim**0.5
+    check(device, q, k, v)
+
+
+@each_device
 @each_head_dim
 @each_masking
 @pytest.mark.parametrize("scale", [0.0, 1e-42, 1e-3, 0.9, -0.11])

@@ -1,0 +1,89 @@
+// The Hopper attention kernel and its launch.
+#pragma once
+
+#include <algorithm>
+#include <numbers>
+
+#include "attention/sm90/consumer.cuh"
+#include "attention/sm90/plan.h"
+#include "attention/sm90/producer.cuh"
+#include "core/kernel.h"
+
+namespace treadle::attention::sm90 {
+
+// nvcc cannot launch a kernel with a struct for a template argument, so `Variant` holds the shape.
+template <class Element, class Variant>
+__global__ void __launch_bounds__(Variant::shape.threads(), Variant::shape.blocks_per_sm)
+    forward_kernel(const __grid_constant__ Arguments arguments) {
+  constexpr Shape shape = Variant::shape;
+  extern __shared__ __align__(1024) unsigned char memory[];
+  auto& shared = *reinterpret_cast<Shared<shape>*>(memory);
+  if (threadIdx.x == 0) shared.init_barriers();
+  __syncthreads();
+  cuda::allow_next_kernel();
+
+  const int warp = uniform(static_cast<int>(threadIdx.x / cuda::warp_size));
+  if (warp < warps_per_group) {
+    shrink_registers<shape.producer_registers()>();
+    Producer<shape>(arguments, shared).run(warp);
+  } else {
+    grow_registers<shape.consumer_registers()>();
+    Consumer<Element, shape>(arguments, shared, warp - warps_per_group).run();
+  }
+}
+
+template <class Element, class Variant>
+void launch_forward(const Problem& problem, const Launch& launch) {
+  constexpr Shape shape = Variant::shape;
+  constexpr int panel = Shared<shape>::KeyTile::panel_columns;
+  const int resident = launch.device().multiprocessors * shape.blocks_per_sm;
+  const auto slots = static_cast<int>(Schedule::most_slots(problem, shape.query_rows()));
+  const int tiles = slots * problem.heads;
+  const bool needs_queue = problem.packed || tiles > resident;
+
+  const Tensors tensors(problem);
+  const Arguments arguments{
+      .q = RowMap::of(tensors.q, wgmma_rows, panel),
+      .k = RowMap::of(tensors.k, shape.key_rows, panel),
+      .v = RowMap::of(tensors.v, shape.key_rows, panel),
+      .out = shape.staged_output ? RowMap::of(tensors.out, cuda::fragment_rows, panel) : RowMap{},
+      .schedule = {problem, shape.query_rows(), resident},
+      .queue = needs_queue ? static_cast<Queue*>(launch.workspace) : nullptr,
+      .tiles = static_cast<unsigned>(tiles),
+      .scale = static_cast<float>(problem.scale * std::numbers::log2e)};
+  if (needs_queue) open_queue(arguments.queue, arguments.schedule, slots, launch);
+  cuda::launch_kernel(forward_kernel<Element, Variant>,
+                      {.blocks = static_cast<unsigned>(std::min(tiles, resident)),
+                       .threads = shape.threads(),
+                       .shared_bytes = sizeof(Shared<shape>),
+                       .starts_early = true},
+                      launch, arguments);
+}
+
+// The row of the kernel table for one shape.
+template <class Variant>
+constexpr Kernel<Problem> forward_row(const char* name) {
+  return {.name = name,
+          .target = Target::sm90,
+          .refuse = [](const Problem& problem,
+                       const Device&) { return refuse(problem, Variant::shape.head_dim); },
+          .workspace = workspace_bytes,
+          .prepare =
+              [] {
+                constexpr int bytes = sizeof(Shared<Variant::shape>);
+                RowMap::prepare();
+                prepare_queue_kernel();
+                cuda::load_kernel(forward_kernel<cuda::Float16, Variant>, bytes);
+                cuda::load_kernel(forward_kernel<cuda::BFloat16, Variant>, bytes);
+              },
+          .run =
+              [](const Problem& problem, const Launch& launch) {
+                if (problem.dtype == DType::float16) {
+                  launch_forward<cuda::Float16, Variant>(problem, launch);
+                } else {
+                  launch_forward<cuda::BFloat16, Variant>(problem, launch);
+                }
+              }};
+}
+
+}  // namespace treadle::attention::sm90

@@ -1,0 +1,65 @@
+#include "attention/sm90/plan.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "attention/sm90/queue.h"
+
+namespace treadle::attention::sm90 {
+namespace {
+
+using cuda::sm90::RowMap;
+
+constexpr int shortest_tile = 64;
+constexpr int channels_per_chunk = 8;
+
+RowMap::Tensor tensor_of(const Problem& problem, const View& view, int rows, int heads,
+                         int channels) {
+  return {.data = view.data,
+          .batch = {problem.batch, view.batch_stride},
+          .row = {rows, view.row_stride},
+          .head = {heads, view.head_stride},
+          .channels = channels,
+          .ragged = problem.packed};
+}
+
+}  // namespace
+
+Tensors::Tensors(const Problem& problem)
+    : q(tensor_of(problem, problem.q, problem.queries.rows, problem.heads, problem.head_dim)),
+      k(tensor_of(problem, problem.k, problem.keys.rows, problem.kv_heads, problem.head_dim)),
+      v(tensor_of(problem, problem.v, problem.keys.rows, problem.kv_heads, problem.value_dim)),
+      out(tensor_of(problem, problem.out, problem.queries.rows, problem.heads, problem.value_dim)) {
+}
+
+const char* refuse(const Problem& problem, int most_channels) {
+  if (problem.dtype == DType::float32) return "needs float16 or bfloat16";
+  if (std::max(problem.head_dim, problem.value_dim) > most_channels) {
+    return "needs head sizes up to the one in its name";
+  }
+  if (problem.head_dim % channels_per_chunk != 0 || problem.value_dim % channels_per_chunk != 0) {
+    return "needs head sizes that are multiples of 8";
+  }
+  if (problem.scale < std::numeric_limits<float>::min()) return "needs a positive scale";
+  if (problem.keys.rows == 0) return "needs k to have a token";
+  for (const View* view : {&problem.q, &problem.k, &problem.v, &problem.out}) {
+    if (view->channel_stride != 1) return "needs a dense last axis";
+  }
+  const Tensors tensors(problem);
+  for (const RowMap::Tensor* tensor : {&tensors.q, &tensors.k, &tensors.v, &tensors.out}) {
+    if (const char* reason = RowMap::refuse(*tensor)) return reason;
+  }
+  const int most_slots = std::numeric_limits<int>::max() / std::max(problem.heads, 1);
+  if (Schedule::most_slots(problem, shortest_tile) > most_slots) {
+    return "needs fewer than 2^31 tiles of 64 queries";
+  }
+  return nullptr;
+}
+
+size_t workspace_bytes(const Problem& problem, const Device& device) {
+  const int64_t slots = Schedule::most_slots(problem, shortest_tile);
+  if (problem.packed) return Queue::bytes(slots);
+  return slots * problem.heads > device.multiprocessors ? Queue::bytes(0) : 0;
+}
+
+}  // namespace treadle::attention::sm90

@@ -1,0 +1,25 @@
+// What the Hopper kernels accept and need, decided on the host.
+#pragma once
+
+#include <cstddef>
+
+#include "attention/problem.h"
+#include "core/device.h"
+#include "cuda/sm90/row_map.h"
+
+namespace treadle::attention::sm90 {
+
+// A problem's tensors as TMA sees them.
+struct Tensors {
+  explicit Tensors(const Problem& problem);
+
+  cuda::sm90::RowMap::Tensor q, k, v, out;
+};
+
+// Why a kernel for head sizes up to `most_channels` cannot serve the problem, or null if it can.
+const char* refuse(const Problem& problem, int most_channels);
+
+// The same for every kernel, so that it never shrinks when a larger problem gets another one.
+size_t workspace_bytes(const Problem& problem, const Device& device);
+
+}  // namespace treadle::attention::sm90

@@ -1,0 +1,142 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <vector>
+
+#include "attention/sm90/schedule.h"
+#include "cuda/sm90/swizzle.h"
+
+namespace treadle::attention::sm90 {
+namespace {
+
+constexpr int blocks = 5;
+
+Problem dense(int batch, int queries, int keys, Masking masking) {
+  return {.queries = {.rows = queries},
+          .keys = {.rows = keys},
+          .batch = batch,
+          .heads = 6,
+          .kv_heads = 2,
+          .masking = masking};
+}
+
+std::vector<Tile> dense_tiles(const Problem& problem, int tile_rows) {
+  const Schedule schedule(problem, tile_rows, blocks);
+  std::vector<Tile> tiles(Schedule::most_slots(problem, tile_rows) * problem.heads);
+  for (unsigned index = 0; index < tiles.size(); ++index) tiles[index] = schedule.dense_tile(index);
+  return tiles;
+}
+
+std::vector<Tile> packed_tiles(const Problem& problem, int tile_rows) {
+  const Schedule schedule(problem, tile_rows, blocks);
+  std::vector<Slot> slots;
+  for (int index = 0; index < problem.batch + 2; ++index) {
+    Slot sequence = packed_sequence(problem, index);
+    sequence.first_slot = static_cast<int>(slots.size());
+    slots.insert(slots.end(), schedule.tiles_of(sequence.queries), sequence);
+  }
+  EXPECT_LE(slots.size(), Schedule::most_slots(problem, tile_rows));
+  std::vector<Tile> tiles(slots.size() * problem.heads);
+  for (unsigned index = 0; index < tiles.size(); ++index) {
+    tiles[index] = schedule.packed_tile(index, slots.data());
+  }
+  return tiles;
+}
+
+// Calls `check(tile, row)` for every row of every tile, and expects each query to come up once.
+template <class Check>
+void expect_each_query_once(const Problem& problem, const std::vector<Tile>& tiles,
+                            const Check& check) {
+  const int batch = problem.packed ? 1 : problem.batch;
+  std::vector<int> visits(static_cast<size_t>(batch) * problem.heads * problem.queries.rows);
+  for (const Tile& tile : tiles) {
+    ASSERT_TRUE(tile.exists());
+    ASSERT_EQ(tile.kv_head, tile.head / problem.group_size());
+    for (int row = 0; row < tile.queries.count; ++row) {
+      ++visits.at((tile.batch * problem.heads + tile.head) * problem.queries.rows +
+                  tile.queries.first + row);
+      check(tile, row);
+    }
+  }
+  EXPECT_EQ(visits, std::vector<int>(visits.size(), 1));
+}
+
+TEST(HopperSchedule, DenseTilesCoverEachQueryOnceWithItsBand) {
+  for (const int tile_rows : {64, 128, 192}) {
+    for (const int queries : {1, 63, 64, 65, 128, 191, 193, 385, 777}) {
+      const Problem problem = dense(3, queries, 200, Masking::causal_bottom_right);
+      const std::vector<Tile> tiles = dense_tiles(problem, tile_rows);
+      expect_each_query_once(problem, tiles, [&](const Tile& tile, int row) {
+        const int query = tile.queries.first + row;
+        EXPECT_EQ(tile.band().key_end(row), std::max(query + 201 - queries, 0));
+      });
+      // A dense tensor's map clips nowhere else than at its last row.
+      for (const Tile& tile : tiles) {
+        EXPECT_LE(tile.queries.count, tile_rows);
+        EXPECT_TRUE(tile.queries.count % consumer_rows == 0 ||
+                    tile.queries.first + tile.queries.count == queries);
+      }
+    }
+  }
+}
+
+TEST(HopperSchedule, PackedTilesCoverTheRowsOutsideTheOffsetsToo) {
+  const std::array<int32_t, 5> offsets{70, 70, 75, 400, 529};
+  const RowLayout layout{.rows = 800, .offsets = offsets.data(), .offset_stride = 1};
+  Problem problem = dense(4, 0, 0, Masking::none);
+  problem.queries = problem.keys = layout;
+  problem.packed = true;
+  expect_each_query_once(problem, packed_tiles(problem, 128), [&](const Tile& tile, int row) {
+    const int query = tile.queries.first + row;
+    if (query < offsets.front() || query >= offsets.back()) {
+      EXPECT_EQ(tile.keys.count, 0);
+      return;
+    }
+    const auto* const end = std::ranges::upper_bound(offsets, query);
+    EXPECT_EQ(tile.keys.first, end[-1]);
+    EXPECT_EQ(tile.keys.count, end[0] - end[-1]);
+  });
+}
+
+TEST(HopperSchedule, CausalWorkEndsLongestFirst) {
+  const std::vector<Tile> tiles = dense_tiles(dense(3, 512, 512, Masking::causal_top_left), 128);
+  std::vector<int> steps;
+  steps.reserve(tiles.size());
+  for (const Tile& tile : tiles) steps.push_back(tile.steps(tile.queries.count, 128));
+  EXPECT_EQ(std::vector(steps.begin(), steps.begin() + 5), (std::vector{4, 3, 2, 1, 4}));
+  EXPECT_TRUE(std::is_sorted(steps.rbegin(), steps.rbegin() + 2L * blocks));
+}
+
+TEST(HopperSchedule, QueriesThatSeeNoKeyTakeOneStep) {
+  const Tile tile = dense_tiles(dense(1, 256, 1, Masking::causal_bottom_right), 256).front();
+  EXPECT_EQ(tile.band().key_end(63), 0);
+  EXPECT_EQ(tile.steps(64, 128), 1);
+}
+
+template <class Tile>
+void expect_conflict_free_permutation() {
+  std::set<uint32_t> offsets;
+  for (int column = 0; column < Tile::columns; column += 8) {
+    for (int first = 0; first < Tile::rows; first += 8) {
+      std::set<uint32_t> banks;
+      for (int row = first; row < first + 8; ++row) {
+        offsets.insert(Tile::offset(row, column));
+        banks.insert(Tile::offset(row, column) % 128);
+      }
+      EXPECT_EQ(banks.size(), 8);
+    }
+  }
+  EXPECT_EQ(offsets.size(), sizeof(Tile) / 16);
+  EXPECT_EQ(*offsets.rbegin(), sizeof(Tile) - 16);
+}
+
+TEST(Swizzle, EightRowsOfAChunkTouchEveryBank) {
+  expect_conflict_free_permutation<cuda::sm90::SwizzledTile<16, 32>>();
+  expect_conflict_free_permutation<cuda::sm90::SwizzledTile<64, 64>>();
+  expect_conflict_free_permutation<cuda::sm90::SwizzledTile<80, 256>>();
+}
+
+}  // namespace
+}  // namespace treadle::attention::sm90
