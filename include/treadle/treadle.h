@@ -161,10 +161,14 @@ typedef struct treadle_launch {
 /* ---- Attention ------------------------------------------------------------------------------ */
 
 enum { TREADLE_ALIGN_BOTTOM_RIGHT = 0, TREADLE_ALIGN_TOP_LEFT = 1 };
+enum { TREADLE_WINDOW_OPEN = -1 };
 
 /* out = softmax(scale * q . k) v. Head h reads KV head h / (H / Hk). A row that sees no key gives
  * out = 0 and lse = -inf. With `cu_seqlens_q` the batch is packed: the tensors lose their first
- * axis, and sequence b is rows cu_seqlens[b] up to cu_seqlens[b + 1]. */
+ * axis, and sequence b is rows cu_seqlens[b] up to cu_seqlens[b + 1].
+ *
+ * Everything after `out` is optional, and may be combined freely. Tensors marked ~ broadcast from
+ * the right, as in NumPy. docs/attention.md defines each option. */
 typedef struct treadle_attention_args {
   size_t struct_size;
   const char* kernel;                 /* null, or the name of the kernel to run */
@@ -178,6 +182,31 @@ typedef struct treadle_attention_args {
   double scale;                       /* NaN (the default) means D^-0.5 */
   int32_t causal;                     /* nonzero: query i sees keys up to its diagonal */
   int32_t align; /* the diagonal is key i + Sk - Sq (bottom right, the default) or i (top left) */
+
+  /* A query with diagonal c sees keys c - window_left to c + window_right. Both default to open. */
+  int64_t window_left;
+  int64_t window_right;
+  int64_t q_offset; /* added to i in the diagonal and in dropout, for a shard of a sequence */
+  int64_t k_offset; /* added to j likewise */
+  const treadle_tensor* q_lengths;  /* int32 [B]: each sequence's Sq; later rows give 0 */
+  const treadle_tensor* kv_lengths; /* int32 [B]: each sequence's Sk */
+  const treadle_tensor* kv_starts;  /* int32 [B]: keys before it are hidden */
+
+  double softcap; /* s = softcap * tanh(s / softcap); 0 (the default) for none */
+  const treadle_tensor* alibi_slopes; /* float ~[B, H]: s -= slope * |c - j| */
+  const treadle_tensor* bias;         /* float ~[B, H, Sq, Sk]: added to s; -inf hides */
+  const treadle_tensor* mask;         /* bool or uint8 ~[B, H, Sq, Sk]: false hides */
+  const treadle_tensor* block_mask;   /* as `mask`, with one element for each block */
+  int64_t block_size[2];              /* a block's queries and keys; default 128 and 128 */
+  const treadle_tensor* sinks;        /* float ~[B, H]: exp(sink) joins each row's sum */
+
+  double dropout; /* the share of weights that is dropped; below 1 */
+  uint64_t seed;  /* of dropout */
+  const treadle_tensor*
+      seed_tensor; /* one int64 or uint64, read on the device in place of `seed` */
+
+  treadle_dtype out_dtype; /* that of `out`; all zero (the default) means q's */
+  int32_t reserved;        /* zero */
 } treadle_attention_args;
 
 TREADLE_API void treadle_attention_args_init(treadle_attention_args* args, size_t struct_size);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "attention/arguments.h"
 #include "attention/kernels.h"
 #include "core/operation.h"
 #include "core/overlap.h"
@@ -68,7 +69,6 @@ void check_inputs(const Tensor& q, const Tensor& k, const Tensor& v, bool packed
 void check_outputs(const Tensor& q, const Tensor& v, const Tensor& out, const Tensor& lse) {
   auto out_shape = q.shape;
   out_shape[q.rank - channel_axis] = size(v, channel_axis);
-  require_same_dtype(out, q);
   require_shape(out, std::span(out_shape).first(q.rank));
   if (!lse) return;
   const std::array lse_shape{q.shape[0], size(q, head_axis), size(q, row_axis)};
@@ -104,15 +104,18 @@ float scale_of(const treadle_attention_args& args, int head_dim) {
   return static_cast<float>(args.scale);
 }
 
-Masking masking_of(const treadle_attention_args& args) {
-  const bool top_left = args.align == TREADLE_ALIGN_TOP_LEFT;
-  require(top_left || args.align == TREADLE_ALIGN_BOTTOM_RIGHT, "align is ", args.align,
-          ", but must be TREADLE_ALIGN_BOTTOM_RIGHT or TREADLE_ALIGN_TOP_LEFT");
-  if (args.causal == 0) return Masking::none;
-  return top_left ? Masking::causal_top_left : Masking::causal_bottom_right;
+DType out_dtype_of(const treadle_attention_args& args, const Tensor& q, const Tensor& out) {
+  if (args.out_dtype.bits == 0) {
+    require_same_dtype(out, q);
+  } else {
+    require_dtype(out, read_dtype(args.out_dtype, "out_dtype"));
+    require_float(out);
+  }
+  return out.dtype;
 }
 
 Problem validate(const treadle_attention_args& args, const TensorReader& reader) {
+  require(args.reserved == 0, "args.reserved is ", args.reserved, ", but must be 0");
   const Tensor q = reader.required(args.q, "q");
   const Tensor k = reader.required(args.k, "k");
   const Tensor v = reader.required(args.v, "v");
@@ -125,36 +128,45 @@ Problem validate(const treadle_attention_args& args, const TensorReader& reader)
 
   const Tensor out = reader.required(args.out, "out");
   const Tensor lse = reader.optional(args.lse, "lse");
+  const DType out_dtype = out_dtype_of(args, q, out);
   check_outputs(q, v, out, lse);
+  const OptionTensors options(args, reader);
   if (!reader.planning()) {
     require_no_overlap(out, {&q, &k, &v, &q_offsets, &k_offsets});
     require_no_overlap(lse, {&q, &k, &v, &q_offsets, &k_offsets, &out});
+    options.require_no_overlap_with(out);
+    options.require_no_overlap_with(lse);
   }
 
   const RowLayout queries = layout_of(q, q_offsets, reader);
   if (packed) require_shape(k_offsets, q_offsets.sizes());
   const int head_dim = head_dim_of(q);
-  return {.dtype = q.dtype,
-          .q = view_of(q),
-          .k = view_of(k),
-          .v = view_of(v),
-          .out = view_of(out),
-          .lse = lse_view_of(lse),
-          .queries = queries,
-          .keys = layout_of(k, k_offsets, reader),
-          .packed = packed,
-          .batch = count_of(q, packed ? q_offsets.shape[0] - 1 : q.shape[0], "sequences"),
-          .heads = count_of(q, size(q, head_axis), "heads"),
-          .kv_heads = count_of(k, size(k, head_axis), "heads"),
-          .head_dim = head_dim,
-          .value_dim = head_dim_of(v),
-          .scale = scale_of(args, head_dim),
-          .masking = masking_of(args)};
+  Problem problem{.dtype = q.dtype,
+                  .q = view_of(q),
+                  .k = view_of(k),
+                  .v = view_of(v),
+                  .out = view_of(out),
+                  .lse = lse_view_of(lse),
+                  .queries = queries,
+                  .keys = layout_of(k, k_offsets, reader),
+                  .packed = packed,
+                  .batch = count_of(q, packed ? q_offsets.shape[0] - 1 : q.shape[0], "sequences"),
+                  .heads = count_of(q, size(q, head_axis), "heads"),
+                  .kv_heads = count_of(k, size(k, head_axis), "heads"),
+                  .head_dim = head_dim,
+                  .value_dim = head_dim_of(v),
+                  .scale = scale_of(args, head_dim),
+                  .out_dtype = out_dtype};
+  read_options(args, options, reader, problem);
+  return problem;
 }
 
 constexpr Operation<treadle_attention_args, Problem> operation{
     .name = "attention",
-    .defaults = {.scale = std::numeric_limits<double>::quiet_NaN()},
+    .defaults = {.scale = std::numeric_limits<double>::quiet_NaN(),
+                 .window_left = TREADLE_WINDOW_OPEN,
+                 .window_right = TREADLE_WINDOW_OPEN,
+                 .block_size = {128, 128}},
     .validate = validate,
     .kernels = kernels};
 

@@ -1,19 +1,18 @@
 // A valid attention call, as its kernels see it. Plain data, which GPU kernels take by value.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "attention/band.h"
+#include "attention/score.h"
 #include "core/dtype.h"
+#include "core/fault.h"
 #include "core/integer.h"
 
 namespace treadle::attention {
 
 inline constexpr int max_head_dim = 512;
-
-// Rows (of a sequence, or of a whole packed batch), sequences and heads each stay below this, so a
-// sum of two is an int. Memory offsets are 64-bit.
-inline constexpr int max_count = (1 << 30) - (1 << 16);
 
 // [batch, row, head, channel], with strides in elements. An axis of size 1 has stride 0, and so has
 // the batch axis of a packed tensor.
@@ -35,6 +34,8 @@ struct View {
 struct Rows {
   int first = 0;
   int count = 0;
+
+  TREADLE_HOST_DEVICE constexpr bool holds(int rows) const { return rows >= 0 && rows <= count; }
 };
 
 // Where each sequence lies along a tensor's row axis.
@@ -61,8 +62,31 @@ struct RowLayout {
   }
 };
 
-// Kernels write every row of `out` and `lse`. A row that sees no key, or that lies before the first
-// offset or after the last, gets 0 and -inf.
+// An optional int32 for each sequence, on the device.
+struct PerSequence {
+  const int32_t* data = nullptr;
+  int64_t stride = 0;
+  bool given = false;
+
+  TREADLE_HOST_DEVICE explicit constexpr operator bool() const { return given; }
+
+  TREADLE_HOST_DEVICE constexpr int at(int sequence, int otherwise) const {
+    return given ? data[sequence * stride] : otherwise;
+  }
+};
+
+// One sequence of a dense, padded or packed batch. Its number also indexes the tensors' batch axis.
+struct Sequence {
+  Rows queries;
+  Rows keys;
+  Band band;                  // counts from the first of `queries` and of `keys`
+  int diagonal = 0;           // the key on which query 0 lies, for ALiBi
+  int padding = 0;            // rows of `out` that follow `queries` and belong to no sequence
+  Fault fault = Fault::none;  // a GPU kernel must flag it; the sequence then has no rows
+};
+
+// Kernels write every row of `out` and `lse`. A row that sees no key gets 0, and its sink or -inf.
+// A row of no sequence (padding, or before the first offset or after the last) gets 0 and -inf.
 struct Problem {
   DType dtype = DType::float32;
   View q, k, v, out;
@@ -75,7 +99,41 @@ struct Problem {
   int head_dim = 0;   // of q and k, from 1
   int value_dim = 0;  // of v and out, from 1
   float scale = 1;    // finite, of any sign, or zero
-  Masking masking = Masking::none;
+  Masking masking;
+  PerSequence q_lengths, kv_lengths, kv_starts;
+  ScoreOptions scores;
+  ScoreView sinks;  // [sequence, head]: one more score in each row's sum, which may be -inf
+  DType out_dtype = dtype;
+
+  TREADLE_HOST_DEVICE constexpr Sequence sequence(int index) const {
+    Sequence sequence;
+    const Rows query_rows = queries.of(index);
+    const Rows key_rows = keys.of(index);
+    const int query_count = q_lengths.at(index, query_rows.count);
+    const int key_count = kv_lengths.at(index, key_rows.count);
+    const int start = kv_starts.at(index, 0);
+    if (!queries.is_valid(index) || !keys.is_valid(index)) {
+      sequence.fault = Fault::bad_offsets;
+    } else if (!query_rows.holds(query_count) || !key_rows.holds(key_count) ||
+               !key_rows.holds(start)) {
+      sequence.fault = Fault::bad_lengths;
+    } else if (query_count > scores.most_queries || key_count > scores.most_keys) {
+      sequence.fault = Fault::short_mask;
+    } else {
+      sequence.queries.count = query_count;
+      sequence.keys.count = key_count;
+      sequence.band = Band::of(masking, query_count, key_count, start);
+      sequence.diagonal = masking.diagonal(query_count, key_count);
+    }
+    sequence.queries.first = query_rows.first;
+    sequence.keys.first = key_rows.first;
+    sequence.padding = query_rows.count - sequence.queries.count;
+    return sequence;
+  }
+
+  TREADLE_HOST_DEVICE float sink(int sequence, int head) const {
+    return sinks ? sinks.value(sinks.index(sequence, head)) : -INFINITY;
+  }
 
   TREADLE_HOST_DEVICE constexpr int group_size() const { return heads / kv_heads; }
 

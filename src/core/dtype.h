@@ -8,10 +8,27 @@
 
 namespace treadle {
 
-enum class DType : uint8_t { float16, bfloat16, float32, int32 };
+enum class DType : uint8_t { float16, bfloat16, float32, int32, int64, uint64, uint8, boolean };
+
+TREADLE_HOST_DEVICE constexpr bool is_float(DType dtype) { return dtype <= DType::float32; }
 
 TREADLE_HOST_DEVICE constexpr int size_of(DType dtype) {
-  return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;
+  if (dtype <= DType::bfloat16) return 2;
+  if (dtype <= DType::int32) return 4;
+  return dtype <= DType::uint64 ? 8 : 1;
+}
+
+// One element of a floating-point array, for code that reads too few to be worth a template.
+TREADLE_HOST_DEVICE float read_float(const void* data, DType dtype, int64_t index) {
+  if (dtype == DType::float32) return static_cast<const float*>(data)[index];
+  const uint32_t bits = static_cast<const uint16_t*>(data)[index];
+  if (dtype == DType::bfloat16) return __builtin_bit_cast(float, bits << 16);
+  const uint32_t magnitude = bits & 0x7fff;
+  const uint32_t exponent_bias = (magnitude >= 0x7c00 ? 255U - 31 : 127U - 15) << 23;
+  const float value = magnitude < 0x400  // subnormal
+                          ? static_cast<float>(magnitude) * 0x1p-24F
+                          : __builtin_bit_cast(float, (magnitude << 13) + exponent_bias);
+  return bits == magnitude ? value : -value;
 }
 
 void append(std::string& message, DType dtype);

@@ -19,17 +19,6 @@ std::string name_of(treadle_dtype dtype) {
   return dtype.lanes == 1 ? name : name + " x " + std::to_string(dtype.lanes);
 }
 
-DType read_dtype(treadle_dtype dtype, const char* name) {
-  if (dtype.lanes == 1) {
-    if (dtype.code == TREADLE_FLOAT && dtype.bits == 16) return DType::float16;
-    if (dtype.code == TREADLE_BFLOAT && dtype.bits == 16) return DType::bfloat16;
-    if (dtype.code == TREADLE_FLOAT && dtype.bits == 32) return DType::float32;
-    if (dtype.code == TREADLE_INT && dtype.bits == 32) return DType::int32;
-  }
-  fail(TREADLE_INVALID_DTYPE, name, " is ", name_of(dtype),
-       ", but values must be float16, bfloat16 or float32, and indices int32");
-}
-
 void read_layout(const treadle_tensor& source, Tensor& tensor) {
   require(source.ndim >= 0 && source.ndim <= max_rank, tensor.name, " has ", source.ndim,
           " axes, but the limit is ", max_rank);
@@ -57,8 +46,24 @@ void read_layout(const treadle_tensor& source, Tensor& tensor) {
 
 }  // namespace
 
+DType read_dtype(treadle_dtype dtype, const char* name) {
+  if (dtype.lanes == 1) {
+    if (dtype.code == TREADLE_FLOAT && dtype.bits == 16) return DType::float16;
+    if (dtype.code == TREADLE_BFLOAT && dtype.bits == 16) return DType::bfloat16;
+    if (dtype.code == TREADLE_FLOAT && dtype.bits == 32) return DType::float32;
+    if (dtype.code == TREADLE_INT && dtype.bits == 32) return DType::int32;
+    if (dtype.code == TREADLE_INT && dtype.bits == 64) return DType::int64;
+    if (dtype.code == TREADLE_UINT && dtype.bits == 64) return DType::uint64;
+    if (dtype.code == TREADLE_UINT && dtype.bits == 8) return DType::uint8;
+    if (dtype.code == TREADLE_BOOL && dtype.bits == 8) return DType::boolean;
+  }
+  fail(TREADLE_INVALID_DTYPE, name, " is ", name_of(dtype),
+       ", but values must be float16, bfloat16 or float32, indices int32, and masks bool or uint8");
+}
+
 void append(std::string& message, DType dtype) {
-  constexpr std::array names{"float16", "bfloat16", "float32", "int32"};
+  constexpr std::array names{"float16", "bfloat16", "float32", "int32",
+                             "int64",   "uint64",   "uint8",   "bool"};
   message += names.at(static_cast<size_t>(dtype));
 }
 
@@ -94,7 +99,7 @@ Tensor TensorReader::optional(const treadle_tensor* source, const char* name) co
 }
 
 void require_float(const Tensor& tensor) {
-  if (tensor.dtype != DType::int32) return;
+  if (is_float(tensor.dtype)) return;
   fail(TREADLE_INVALID_DTYPE, tensor.name, " is ", tensor.dtype,
        ", but must be float16, bfloat16 or float32");
 }

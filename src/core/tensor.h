@@ -44,6 +44,8 @@ class TensorReader {
   bool planning_;
 };
 
+DType read_dtype(treadle_dtype dtype, const char* name);
+
 void require_float(const Tensor& tensor);
 void require_dtype(const Tensor& tensor, DType dtype);
 void require_same_dtype(const Tensor& tensor, const Tensor& like);

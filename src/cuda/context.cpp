@@ -66,6 +66,11 @@ void Context::check(void* stream) {
   const DeviceScope scope(*this);
   check_status(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "wait for the stream");
   const Fault fault = std::atomic_ref(*fault_flag_).exchange(Fault::none);
+  require(fault != Fault::bad_lengths,
+          "an attention call got q_lengths, kv_lengths or kv_starts that are negative, or pass "
+          "the sequence's last row");
+  require(fault != Fault::short_mask,
+          "an attention call got a bias, mask or block_mask that is too short for a sequence");
   require(fault == Fault::none,
           "an attention call got cu_seqlens that are negative, decrease, or pass the last row");
 }

@@ -3,16 +3,16 @@
 
 #include <cuda_runtime_api.h>
 
-#include <cstdint>
 #include <memory>
 
 #include "core/context.h"
+#include "core/fault.h"
 #include "cuda/blas.h"
 
 namespace treadle::cuda {
 
-// What a kernel found wrong with indices in device memory. It stores one in `fault_flag()`.
-enum class Fault : int32_t { none, bad_offsets };
+// A kernel stores what it finds wrong in `fault_flag()`.
+using treadle::Fault;
 
 // Lets this thread allocate while one of its streams is being captured, which is when a framework
 // may first ask for a context.

@@ -22,13 +22,13 @@ constexpr double cost_of(int64_t rows, int keys) {
   return (static_cast<double>(rows) + 8) * (keys + 16.0);
 }
 
-struct Sequence {
+struct Folded {
   int index;
   int group_size;
   int64_t rows;
   Band band;
 
-  Sequence(const Problem& problem, int index)
+  Folded(const Problem& problem, int index)
       : index(index),
         group_size(problem.group_size()),
         rows(int64_t{problem.queries.of(index).count} * group_size),
@@ -45,13 +45,13 @@ struct Sequence {
 double total_cost(const Problem& problem) {
   double cost = 0;
   for (int index = 0; index < problem.batch; ++index) {
-    const Sequence sequence(problem, index);
+    const Folded sequence(problem, index);
     cost += sequence.cost(sequence.rows);
   }
   return cost;
 }
 
-void divide_keys(const Sequence& sequence, CpuSchedule& schedule) {
+void divide_keys(const Folded& sequence, CpuSchedule& schedule) {
   const auto rows = static_cast<int>(sequence.rows);
   const int keys = sequence.key_end(rows - 1);
   const int least_keys = std::max(least_part_keys, least_part_keys_per_row * rows);
@@ -91,7 +91,7 @@ CpuSchedule schedule_for_cpu(const Problem& problem, int panel_rows, int threads
 
   CpuSchedule schedule;
   for (int index = 0; index < problem.batch; ++index) {
-    const Sequence sequence(problem, index);
+    const Folded sequence(problem, index);
     if (sequence.rows > 0 && sequence.rows <= most_rows_to_split) {
       divide_keys(sequence, schedule);
       cost_left -= sequence.cost(sequence.rows);

@@ -71,8 +71,7 @@ class Slots {
                                                   int tile) const {
     if (queries.count <= 0 || tile >= ceil_div(queries.count, tile_rows)) return {};
     const int before = tile * tile_rows;
-    Band band = Band::of(problem_.masking, queries.count, keys.count);
-    band.reach += before;
+    const Band band = Band::of(problem_.masking, queries.count, keys.count).from(before);
     return {
         batch, {queries.first + before, std::min(queries.count - before, tile_rows)}, keys, band};
   }

@@ -8,6 +8,7 @@
 
 #include "attention/cuda/slots.h"
 #include "attention/kernels.h"
+#include "attention/options.h"
 #include "cuda/element.cuh"
 #include "cuda/launch.cuh"
 
@@ -275,6 +276,10 @@ __global__ void __launch_bounds__(threads, 2) tiled(const __grid_constant__ Para
                   static_cast<int>(head_and_slab % params.slabs) * slab_channels);
 }
 
+const char* refuse(const Problem& problem, const Device& /*device*/) {
+  return refuse_options_but(problem, {});
+}
+
 void prepare() {
   cuda::load_kernel(tiled<cuda::Float16>);
   cuda::load_kernel(tiled<cuda::BFloat16>);
@@ -302,6 +307,6 @@ void run(const Problem& problem, const Launch& launch) {
 }  // namespace
 
 constinit const Kernel<Problem> cuda_tiled{
-    .name = "cuda_tiled", .target = Target::cuda, .prepare = prepare, .run = run};
+    .name = "cuda_tiled", .target = Target::cuda, .refuse = refuse, .prepare = prepare, .run = run};
 
 }  // namespace treadle::attention

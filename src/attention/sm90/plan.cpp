@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "attention/options.h"
 #include "attention/sm90/queue.h"
 
 namespace treadle::attention::sm90 {
@@ -33,6 +34,7 @@ Tensors::Tensors(const Problem& problem)
 }
 
 const char* refuse(const Problem& problem, int most_channels) {
+  if (const char* reason = refuse_options_but(problem, {})) return reason;
   if (problem.dtype == DType::float32) return "needs float16 or bfloat16";
   if (std::max(problem.head_dim, problem.value_dim) > most_channels) {
     return "needs head sizes up to the one in its name";

@@ -45,7 +45,7 @@ void expect_every_score_once(const Problem& problem, int threads) {
 
 TEST(CpuSchedule, CoversEveryScoreOnce) {
   for (const Masking masking :
-       {Masking::none, Masking::causal_bottom_right, Masking::causal_top_left}) {
+       {Masking{}, Masking{.right = 0}, Masking{.right = 0, .top_left = true}}) {
     for (const int queries : {1, 21, 22, 48, 777, 3000}) {
       for (const int keys : {0, 1, 777, 1024, 50'000}) {
         for (const int threads : {1, 2, 16, 200}) {
@@ -70,7 +70,7 @@ double speed_up(const Problem& problem, int threads) {
 }
 
 TEST(CpuSchedule, KeepsSixteenThreadsBusy) {
-  for (const Masking masking : {Masking::none, Masking::causal_bottom_right}) {
+  for (const Masking masking : {Masking{}, Masking{.right = 0}}) {
     EXPECT_GT(speed_up(dense(4096, 4096, 8, 8, masking), 16), 15.5);
     EXPECT_GT(speed_up(dense(777, 777, 9, 3, masking), 16), 12);
     EXPECT_GT(speed_up(dense(3000, 3000, 1, 1, masking), 16), 14);

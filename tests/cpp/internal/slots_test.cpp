@@ -39,7 +39,7 @@ Problem packed(const Offsets& offsets) {
           .keys = layout,
           .packed = true,
           .batch = static_cast<int>(offsets.size()) - 1,
-          .masking = Masking::causal_top_left};
+          .masking = {.right = 0, .top_left = true}};
 }
 
 template <class Visitor>
@@ -58,10 +58,8 @@ void for_each_offsets(int least, int most, const Visitor& visit) {
 
 TEST(Slots, GiveEachDenseQueryOneTile) {
   for (int queries = 1; queries <= 3 * tile_rows; ++queries) {
-    const auto sights = sights_of({.queries = {queries},
-                                   .keys = {queries + 2},
-                                   .batch = 3,
-                                   .masking = Masking::causal_bottom_right});
+    const auto sights = sights_of(
+        {.queries = {queries}, .keys = {queries + 2}, .batch = 3, .masking = {.right = 0}});
     for (int row = 0; row < 3 * queries; ++row) {
       ASSERT_THAT(sights[row], testing::ElementsAre(Sight{0, row % queries + 3}));
     }

@@ -66,7 +66,7 @@ void expect_each_query_once(const Problem& problem, const std::vector<Tile>& til
 TEST(HopperSchedule, DenseTilesCoverEachQueryOnceWithItsBand) {
   for (const int tile_rows : {64, 128, 192}) {
     for (const int queries : {1, 63, 64, 65, 128, 191, 193, 385, 777}) {
-      const Problem problem = dense(3, queries, 200, Masking::causal_bottom_right);
+      const Problem problem = dense(3, queries, 200, {.right = 0});
       const std::vector<Tile> tiles = dense_tiles(problem, tile_rows);
       expect_each_query_once(problem, tiles, [&](const Tile& tile, int row) {
         const int query = tile.queries.first + row;
@@ -85,7 +85,7 @@ TEST(HopperSchedule, DenseTilesCoverEachQueryOnceWithItsBand) {
 TEST(HopperSchedule, PackedTilesCoverTheRowsOutsideTheOffsetsToo) {
   const std::array<int32_t, 5> offsets{70, 70, 75, 400, 529};
   const RowLayout layout{.rows = 800, .offsets = offsets.data(), .offset_stride = 1};
-  Problem problem = dense(4, 0, 0, Masking::none);
+  Problem problem = dense(4, 0, 0, {});
   problem.queries = problem.keys = layout;
   problem.packed = true;
   expect_each_query_once(problem, packed_tiles(problem, 128), [&](const Tile& tile, int row) {
@@ -101,7 +101,8 @@ TEST(HopperSchedule, PackedTilesCoverTheRowsOutsideTheOffsetsToo) {
 }
 
 TEST(HopperSchedule, CausalWorkEndsLongestFirst) {
-  const std::vector<Tile> tiles = dense_tiles(dense(3, 512, 512, Masking::causal_top_left), 128);
+  const std::vector<Tile> tiles =
+      dense_tiles(dense(3, 512, 512, {.right = 0, .top_left = true}), 128);
   std::vector<int> steps;
   steps.reserve(tiles.size());
   for (const Tile& tile : tiles) steps.push_back(tile.steps(tile.queries.count, 128));
@@ -110,7 +111,7 @@ TEST(HopperSchedule, CausalWorkEndsLongestFirst) {
 }
 
 TEST(HopperSchedule, QueriesThatSeeNoKeyTakeOneStep) {
-  const Tile tile = dense_tiles(dense(1, 256, 1, Masking::causal_bottom_right), 256).front();
+  const Tile tile = dense_tiles(dense(1, 256, 1, {.right = 0}), 256).front();
   EXPECT_EQ(tile.band().key_end(63), 0);
   EXPECT_EQ(tile.steps(64, 128), 1);
 }
