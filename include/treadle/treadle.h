@@ -217,6 +217,54 @@ TREADLE_API treadle_status treadle_attention(treadle_context* context,
                                              const treadle_attention_args* args,
                                              const treadle_launch* launch);
 
+/* ---- Merging attention ----------------------------------------------------------------------- */
+
+#define TREADLE_MAX_PARTS 32
+
+/* Joins attention's results over disjoint sets of keys: lse = log(sum of exp(lses[n])), and out =
+ * sum of exp(lses[n] - lse) * outs[n]. A row of a part whose lse is -inf is not read. Packed
+ * tensors lack the first axis. */
+typedef struct treadle_merge_attention_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* outs; /* an array of `count`: [B, Sq, H, Dv], each of any float dtype */
+  const treadle_tensor* lses; /* an array of `count`: float32 [B, H, Sq] */
+  int64_t count;              /* from 1 to TREADLE_MAX_PARTS */
+  const treadle_tensor* out;  /* [B, Sq, H, Dv], of any float dtype */
+  const treadle_tensor* lse;  /* optional: float32 [B, H, Sq] */
+} treadle_merge_attention_args;
+
+TREADLE_API void treadle_merge_attention_args_init(treadle_merge_attention_args* args,
+                                                   size_t struct_size);
+TREADLE_API treadle_status treadle_merge_attention_plan(treadle_context* context,
+                                                        const treadle_merge_attention_args* args,
+                                                        treadle_plan* plan);
+TREADLE_API treadle_status treadle_merge_attention(treadle_context* context,
+                                                   const treadle_merge_attention_args* args,
+                                                   const treadle_launch* launch);
+
+/* ---- Rotary embedding ------------------------------------------------------------------------ */
+
+/* Turns pairs of channels: (a, b) becomes (a cos - b sin, a sin + b cos). Pair p is channels p and
+ * p + pairs, or if `interleaved` 2p and 2p + 1. Channels from 2 * pairs on are unchanged. */
+typedef struct treadle_rope_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* x;         /* [B, S, H, D] or [S, H, D] */
+  const treadle_tensor* cos;       /* [positions, pairs], of any float dtype */
+  const treadle_tensor* sin;       /* as cos */
+  const treadle_tensor* positions; /* optional: int32, broadcast to [B, S]; default 0, 1, 2, ... */
+  const treadle_tensor* out;       /* as x, and may be x itself */
+  int32_t interleaved;
+  int32_t reserved; /* zero */
+} treadle_rope_args;
+
+TREADLE_API void treadle_rope_args_init(treadle_rope_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_rope_plan(treadle_context* context,
+                                             const treadle_rope_args* args, treadle_plan* plan);
+TREADLE_API treadle_status treadle_rope(treadle_context* context, const treadle_rope_args* args,
+                                        const treadle_launch* launch);
+
 /* ---- Matmul --------------------------------------------------------------------------------- */
 
 /* out = a @ b + bias. On each batch axis one size must divide the other, and the smaller side

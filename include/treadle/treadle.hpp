@@ -190,6 +190,18 @@ struct AttentionArgs {
   const char* kernel = nullptr;
 };
 
+struct MergeAttentionArgs {
+  std::vector<Tensor> outs{}, lses{};
+  Tensor out{}, lse{};
+  const char* kernel = nullptr;
+};
+
+struct RopeArgs {
+  Tensor x{}, cos{}, sin{}, positions{}, out{};
+  bool interleaved = false;
+  const char* kernel = nullptr;
+};
+
 struct MatmulArgs {
   Tensor a{}, b{}, bias{}, out{};
   const char* kernel = nullptr;
@@ -241,9 +253,16 @@ class Views {
     return tensor ? &(views_.at(count_++) = tensor.view()) : nullptr;
   }
 
+  const treadle_tensor* operator()(const std::vector<Tensor>& tensors) {
+    std::vector<treadle_tensor>& list = lists_.emplace_back();
+    for (const Tensor& tensor : tensors) list.push_back(tensor.view());
+    return list.data();
+  }
+
  private:
   std::array<treadle_tensor, 8> views_{};
   size_t count_ = 0;
+  std::vector<std::vector<treadle_tensor>> lists_;
 };
 
 // An operation's C arguments, with its entry points.
@@ -273,6 +292,31 @@ inline auto lower(const AttentionArgs& given, Views& view) {
   call.args.scale = given.scale.value_or(call.args.scale);
   call.args.causal = given.causal ? 1 : 0;
   call.args.align = static_cast<int32_t>(given.align);
+  return call;
+}
+
+inline auto lower(const MergeAttentionArgs& given, Views& view) {
+  if (given.outs.size() != given.lses.size()) {
+    throw Error(TREADLE_INVALID_VALUE, "merge_attention: outs and lses differ in length");
+  }
+  Call call(treadle_merge_attention_args_init, treadle_merge_attention_plan,
+            treadle_merge_attention);
+  call.args.outs = view(given.outs);
+  call.args.lses = view(given.lses);
+  call.args.count = static_cast<int64_t>(given.outs.size());
+  call.args.out = view(given.out);
+  call.args.lse = view(given.lse);
+  return call;
+}
+
+inline auto lower(const RopeArgs& given, Views& view) {
+  Call call(treadle_rope_args_init, treadle_rope_plan, treadle_rope);
+  call.args.x = view(given.x);
+  call.args.cos = view(given.cos);
+  call.args.sin = view(given.sin);
+  call.args.positions = view(given.positions);
+  call.args.out = view(given.out);
+  call.args.interleaved = given.interleaved ? 1 : 0;
   return call;
 }
 
@@ -368,6 +412,15 @@ treadle_plan plan(const Context& context, const Args& args) {
 }
 
 inline void attention(const Context& context, const AttentionArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void merge_attention(const Context& context, const MergeAttentionArgs& args,
+                            Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void rope(const Context& context, const RopeArgs& args, Launch launch = {}) {
   detail::run(context, args, launch);
 }
 

@@ -93,8 +93,7 @@ Call::Call(const char* operation, PyObject* kernel)
 
 // ---- Arrays ------------------------------------------------------------------------------------
 
-Call::Slot& Call::borrow_argument(PyObject* array, const char* name, PyObject* method) {
-  Slot& slot = slots_.at(slot_count_++);
+Call::Slot& Call::borrow_argument(Slot& slot, PyObject* array, const char* name, PyObject* method) {
   PyObject* framework = nullptr;
   try {
     framework = framework_of(array);
@@ -125,12 +124,25 @@ Call::Slot& Call::borrow_argument(PyObject* array, const char* name, PyObject* m
 }
 
 const treadle_tensor* Call::input(PyObject* array, const char* name) {
-  return &borrow_argument(array, name, names().read).array.tensor;
+  return &borrow_argument(slots_.at(slot_count_++), array, name, names().read).array.tensor;
+}
+
+std::vector<treadle_tensor> Call::inputs(PyObject* arrays, const char* name) {
+  const Py_ssize_t count = PyTuple_Size(arrays);
+  if (count < 0) throw ErrorSet{};
+  std::vector<treadle_tensor> tensors;
+  for (Py_ssize_t at = 0; at < count; ++at) {
+    const std::string item = std::string(name) + "[" + std::to_string(at) + "]";
+    Slot& slot = listed_slots_.emplace_front();
+    borrow_argument(slot, PyTuple_GetItem(arrays, at), item.c_str(), names().read);
+    tensors.push_back(slot.array.tensor);
+  }
+  return tensors;
 }
 
 Result Call::output(PyObject* given, const char* name, const Shape& shape, treadle_dtype dtype) {
   if (given != Py_None) {
-    Slot& slot = borrow_argument(given, name, names().write);
+    Slot& slot = borrow_argument(slots_.at(slot_count_++), given, name, names().write);
     if (slot.array.read_only) refuse(TREADLE_INVALID_VALUE, name, "is read-only");
     slot.written = given;
     return {&slot.array.tensor, given};

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <forward_list>
 #include <map>
 #include <optional>
 #include <span>
@@ -62,6 +63,9 @@ class Call {
     return array == Py_None ? nullptr : input(array, name);
   }
 
+  // Of a tuple of arrays.
+  std::vector<treadle_tensor> inputs(PyObject* arrays, const char* name);
+
   // Borrows `given`, or allocates a dense array if it is None.
   Result output(PyObject* given, const char* name, const Shape& shape, treadle_dtype dtype);
 
@@ -113,7 +117,7 @@ class Call {
     PyObject* written;  // the array, if it is the caller's and this call writes it
   };
 
-  Slot& borrow_argument(PyObject* array, const char* name, PyObject* method);
+  Slot& borrow_argument(Slot& slot, PyObject* array, const char* name, PyObject* method);
   Slot& allocate(const Shape& shape, treadle_dtype dtype);
   void add_workspace(treadle_launch& launch, size_t bytes);
   void publish() const;
@@ -133,6 +137,7 @@ class Call {
 
   std::array<Slot, max_arrays> slots_{};
   size_t slot_count_ = 0;
+  std::forward_list<Slot> listed_slots_;  // of `inputs`
   std::vector<std::unique_ptr<Shape>> planned_shapes_;
 };
 

@@ -125,6 +125,50 @@ Object linear(PyObject* const* arguments) {
   return call.finish<treadle_linear_plan, treadle_linear>(args, result);
 }
 
+// ---- Merging attention, and rotary embedding ----------------------------------------------------
+
+Object merge_attention(PyObject* const* arguments) {
+  const auto [outs, lses, out_dtype, out, lse, kernel] = unpack<6>(arguments);
+  Call call("merge_attention", kernel);
+  const std::vector<treadle_tensor> parts = call.inputs(outs, "outs");
+  const std::vector<treadle_tensor> sums = call.inputs(lses, "lses");
+  if (parts.empty() || parts.size() != sums.size()) {
+    call.refuse(TREADLE_INVALID_VALUE, "outs",
+                "has " + std::to_string(parts.size()) + " parts and lses has " +
+                    std::to_string(sums.size()) + ", but they must have as many, and at least one");
+  }
+  auto args = defaults(treadle_merge_attention_args_init);
+  args.outs = parts.data();
+  args.lses = sums.data();
+  args.count = static_cast<int64_t>(parts.size());
+
+  const treadle_dtype dtype = parts[0].dtype;
+  const bool alike = std::ranges::all_of(parts, [&](auto& part) { return part.dtype == dtype; });
+  const Shape shape(parts[0]);
+  const Shape packed{shape[-2], shape[-3]};
+  const Shape dense{shape[-4], shape[-2], shape[-3]};
+  const Result first = product_output(call, out, out_dtype, shape, dtype, alike ? dtype : float32);
+  const Result second = call.output(lse, "lse", shape.rank() == 3 ? packed : dense, float32);
+  args.out = first.tensor;
+  args.lse = second.tensor;
+  return call.finish<treadle_merge_attention_plan, treadle_merge_attention>(args, first, second);
+}
+
+Object rope(PyObject* const* arguments) {
+  const auto [x, cos, sin, positions, interleaved, out, kernel] = unpack<7>(arguments);
+  Call call("rope", kernel);
+  auto args = defaults(treadle_rope_args_init);
+  args.x = call.input(x, "x");
+  args.cos = call.input(cos, "cos");
+  args.sin = call.input(sin, "sin");
+  args.positions = call.optional_input(positions, "positions");
+  args.interleaved = call.flag(interleaved, "interleaved") ? 1 : 0;
+
+  const Result result = call.output(out, "out", Shape(*args.x), args.x->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_rope_plan, treadle_rope>(args, result);
+}
+
 // ---- Hadamard ----------------------------------------------------------------------------------
 
 // In C, zero means what None does here.
@@ -217,6 +261,8 @@ PyMethodDef* operations() {
                                 method<hadamard_pair, 11>("hadamard_pair"),
                                 method<glu, 8>("glu"),
                                 method<gated, 7>("gated"),
+                                method<merge_attention, 6>("merge_attention"),
+                                method<rope, 7>("rope"),
                                 {}};
   return table;
 }

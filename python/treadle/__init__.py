@@ -10,7 +10,17 @@ from treadle._errors import (
     UnsupportedError,
 )
 from treadle._inspection import Device, Explanation, check, devices, explain, kernels
-from treadle._operations import attention, gated, glu, hadamard, hadamard_pair, linear, matmul
+from treadle._operations import (
+    attention,
+    gated,
+    glu,
+    hadamard,
+    hadamard_pair,
+    linear,
+    matmul,
+    merge_attention,
+    rope,
+)
 
 __version__ = _native.version()
 
@@ -34,4 +44,6 @@ __all__ = [
     "kernels",
     "linear",
     "matmul",
+    "merge_attention",
+    "rope",
 ]

@@ -14,7 +14,17 @@ Operation = str | Callable[..., Any]
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     name: getattr(_operations, name)
-    for name in ("attention", "matmul", "linear", "hadamard", "hadamard_pair", "glu", "gated")
+    for name in (
+        "attention",
+        "merge_attention",
+        "rope",
+        "matmul",
+        "linear",
+        "hadamard",
+        "hadamard_pair",
+        "glu",
+        "gated",
+    )
 }
 
 

@@ -78,3 +78,22 @@ def gated(
     kernel: _Kernel,
     /,
 ) -> Any: ...
+def merge_attention(
+    outs: tuple[_Array, ...],
+    lses: tuple[_Array, ...],
+    out_dtype: str | None,
+    out: _Array,
+    lse: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def rope(
+    x: _Array,
+    cos: _Array,
+    sin: _Array,
+    positions: _Array,
+    interleaved: bool,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...

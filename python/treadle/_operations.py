@@ -5,12 +5,12 @@ Every one takes `out=`, an array to write instead of a new one, and `kernel=`, a
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from treadle import _native
-from treadle._errors import InvalidValueError, refuse_options
+from treadle._errors import DTypeError, InvalidValueError, refuse_options
 from treadle._frameworks import Array, dtype_name
 
 _BLOCK_SIZE = (128, 128)
@@ -252,3 +252,51 @@ def gated(
     The last gives g * sigmoid(alpha * g) * (clamp(value, -limit, limit) + 1), g = min(gate, limit).
     """
     return _eager(_native.gated)(gate, value, activation, alpha, limit, out, kernel)
+
+
+def rope(
+    x: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    positions: Array | None = None,
+    interleaved: bool = False,
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """Rotary embedding of x [B, S, H, D] or [S, H, D], for cos and sin [positions, pairs].
+
+    Each pair of channels (a, b) becomes (a cos - b sin, a sin + b cos). Pair p is channels p and
+    p + pairs, or if `interleaved` 2p and 2p + 1. Channels from 2 * pairs on are unchanged.
+
+    `positions` is int32, broadcasts to [B, S] and defaults to 0, 1, 2, ... `out` may be x itself.
+    """
+    return _eager(_native.rope)(x, cos, sin, positions, interleaved, out, kernel)
+
+
+def merge_attention(
+    outs: Iterable[Array],
+    lses: Iterable[Array],
+    *,
+    out_dtype: object = None,
+    out: Sequence[Array | None] | None = None,
+    kernel: str | None = None,
+) -> tuple[Array, Array]:
+    """(out, lse) of attention over all keys, from its results over up to 32 disjoint sets of them.
+
+    `outs` and `lses` are lists, or arrays stacked on a new first axis. A row of a part whose lse is
+    -inf is not read. Parts of different dtypes give float32. `out` is a pair.
+    """
+    parts = _parts("outs", outs), _parts("lses", lses)
+    dtype = None if out_dtype is None else dtype_name(out_dtype)
+    results: tuple[Array, Array] = _eager(_native.merge_attention)(
+        *parts, dtype, *_pair("merge_attention", "out", out), kernel
+    )
+    return results
+
+
+def _parts(name: str, arrays: Iterable[Array]) -> tuple[Array, ...]:
+    try:
+        return tuple(arrays)
+    except TypeError as error:
+        raise DTypeError(f"merge_attention: {name} must be a sequence of arrays: {error}") from None

@@ -10,6 +10,8 @@
 #include "glu/kernels.h"
 #include "hadamard/kernels.h"
 #include "matmul/kernels.h"
+#include "merge/kernels.h"
+#include "rope/kernels.h"
 #include "treadle/treadle.h"
 
 #ifdef TREADLE_WITH_CUDA
@@ -29,6 +31,8 @@ void for_each_table(const Visitor& visit) {
   visit(Names{"glu", "gated"}, glu::kernels());
   visit(Names{"hadamard", "hadamard_pair"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());
+  visit(Names{"merge_attention"}, merge::kernels());
+  visit(Names{"rope"}, rope::kernels());
 }
 
 [[maybe_unused]] void prepare_kernels(const Device& device) {

@@ -5,6 +5,6 @@
 
 namespace treadle {
 
-enum class Fault : int32_t { none, bad_offsets, bad_lengths, short_mask };
+enum class Fault : int32_t { none, bad_offsets, bad_lengths, short_mask, bad_positions };
 
 }  // namespace treadle

@@ -71,6 +71,7 @@ void Context::check(void* stream) {
           "the sequence's last row");
   require(fault != Fault::short_mask,
           "an attention call got a bias, mask or block_mask that is too short for a sequence");
+  require(fault != Fault::bad_positions, "a rope call got positions outside the rows of cos");
   require(fault == Fault::none,
           "an attention call got cu_seqlens that are negative, decrease, or pass the last row");
 }

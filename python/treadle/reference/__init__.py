@@ -11,7 +11,8 @@ tensors they compute on the tensors' device, which makes large GPU cases cheap.
 
 from .accuracy import Expected
 from .arrays import dtype_name, float64, to_numpy
-from .formulas import ACTIVATIONS, gated, glu, hadamard, linear, matmul
+from .formulas import ACTIVATIONS, gated, glu, hadamard, linear, matmul, rope
+from .merging import merge_attention
 from .softmax import attention, attention_with_lse
 
 __all__ = [
@@ -26,5 +27,7 @@ __all__ = [
     "hadamard",
     "linear",
     "matmul",
+    "merge_attention",
+    "rope",
     "to_numpy",
 ]

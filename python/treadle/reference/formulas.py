@@ -1,4 +1,4 @@
-"""Matmul, the Hadamard transform and gated activations, as their definitions read."""
+"""Matmul, the Hadamard transform, rotary embedding and gates, as their definitions read."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .accuracy import Expected, Rounding, expect
-from .arrays import Array, dtype_name, erfc, float64, moved, namespace
+from .arrays import Array, dtype_name, erfc, float64, moved, namespace, to_numpy
 
 
 def _repeated_in_runs(x: Array, batch: list[int]) -> Array:
@@ -59,6 +59,30 @@ def hadamard(
         return y if post is None else step(y * float64(post, x))
 
     return expect(formula, dtype_name(x.dtype))
+
+
+def rope(
+    x: Array, cos: Array, sin: Array, *, positions: Array = None, interleaved: bool = False
+) -> Expected:
+    """Each pair of channels (a, b) as (a cos - b sin, a sin + b cos)."""
+    rows = np.arange(x.shape[-3]) if positions is None else to_numpy(positions).astype(np.int64)
+    c, s = (float64(table, x)[moved(rows, x)][..., None, :] for table in (cos, sin))
+    pairs = cos.shape[1]
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+        if interleaved
+        else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    a, b = float64(x)[..., first], float64(x)[..., second]
+
+    def formula(step: Rounding) -> Array:
+        y = float64(x)
+        y[..., first] = step(step(a * c) - step(b * s))
+        y[..., second] = step(step(a * s) + step(b * c))
+        return y.swapaxes(-2, -3)
+
+    heads = expect(formula, dtype_name(x.dtype))
+    return Expected(heads.exact.swapaxes(-2, -3), heads.allowed.swapaxes(-1, -2), heads.dtype)
 
 
 def _sigmoid(x: Array) -> Array:

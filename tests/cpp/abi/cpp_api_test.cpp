@@ -63,6 +63,38 @@ TEST(CppApi, MatmulAndLinear) {
   EXPECT_EQ(out, (Floats{21, 43}));
 }
 
+TEST(CppApi, MergeAttention) {
+  const Context context;
+  const Floats low{1};
+  const Floats high{5};
+  const Floats of_one{0};
+  const Floats of_three{std::log(3.0F)};
+  Floats out(1);
+  Floats lse(1);
+  merge_attention(context, {.outs = {view(low, {1, 1, 1}), view(high, {1, 1, 1})},
+                            .lses = {view(of_one, {1, 1}), view(of_three, {1, 1})},
+                            .out = view(out, {1, 1, 1}),
+                            .lse = view(lse, {1, 1})});
+  EXPECT_THAT(out, is_near({4}));
+  EXPECT_THAT(lse, is_near({std::log(4.0F)}));
+  EXPECT_THROW(merge_attention(context, {.outs = {view(low, {1, 1, 1})}}), Error);
+}
+
+TEST(CppApi, Rope) {
+  const Context context;
+  const Floats cos{1, 1, 0, 0};
+  const Floats sin{0, 0, 1, 1};
+  const int32_t position = 1;
+  Floats x{1, 2, 3, 4};
+  rope(context, {.x = view(x, {1, 1, 4}),
+                 .cos = view(cos, {2, 2}),
+                 .sin = view(sin, {2, 2}),
+                 .positions = Tensor(&position, int32, {1}),
+                 .out = view(x, {1, 1, 4}),
+                 .interleaved = true});
+  EXPECT_THAT(x, is_near({-2, 1, -4, 3}));
+}
+
 TEST(CppApi, Hadamard) {
   const Context context;
   const Floats x{1, 2, 3, 4};

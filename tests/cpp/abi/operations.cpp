@@ -33,6 +33,21 @@ void bind_attention(treadle_attention_args& args, Operands& operands) {
   args.out = operands.out({2, side, 2, 64});
 }
 
+// Any finite number serves as the lse of a single part.
+void bind_merge_attention(treadle_merge_attention_args& args, Operands& operands) {
+  args.outs = operands.in({2, side, 2, 64});
+  args.lses = operands.in({2, 2, side}, float32);
+  args.count = 1;
+  args.out = operands.out({2, side, 2, 64});
+}
+
+void bind_rope(treadle_rope_args& args, Operands& operands) {
+  args.x = operands.in({2, side, 2, 64});
+  args.cos = args.sin = operands.in({side, 32});
+  args.out = operands.out({2, side, 2, 64});
+  args.interleaved = 1;
+}
+
 void bind_matmul(treadle_matmul_args& args, Operands& operands) {
   args.a = args.b = operands.in({side, side});
   args.out = operands.out({side, side});
@@ -71,6 +86,7 @@ void bind_gated(treadle_gated_args& args, Operands& operands) {
 float mean(float input, int64_t /*index*/) { return input; }
 float dot(float input, int64_t /*index*/) { return side * input * input; }
 float impulses(float input, int64_t index) { return index % hadamard_block == 0 ? 4 * input : 0; }
+float turned(float input, int64_t index) { return index % 2 == 0 ? 0 : 2 * input * input; }
 float square(float input, int64_t /*index*/) { return input * input; }
 
 }  // namespace
@@ -81,6 +97,8 @@ float square(float input, int64_t /*index*/) { return input * input; }
 
 const std::vector<Operation>& operations() {
   static const std::vector all{DESCRIBE(attention, mean),
+                               DESCRIBE(merge_attention, mean),
+                               DESCRIBE(rope, turned),
                                DESCRIBE(matmul, dot),
                                DESCRIBE(linear, dot),
                                DESCRIBE(hadamard, impulses),

@@ -43,14 +43,16 @@ class Operands {
   Operands(const uint16_t* input, uint16_t* output, treadle_device device = cpu)
       : input_(input), output_(output), device_(device) {}
 
-  const treadle_tensor* in(const Sizes& shape) { return view(input_, shape); }
+  const treadle_tensor* in(const Sizes& shape, treadle_dtype dtype = bfloat16) {
+    return view(input_, shape, dtype);
+  }
   const treadle_tensor* out(const Sizes& shape, int64_t start = 0) {
     return view(output_ != nullptr ? output_ + start : nullptr, shape);
   }
 
  private:
-  const treadle_tensor* view(const void* data, const Sizes& shape) {
-    return &views_.emplace_back(tensors_.emplace_back(data, bfloat16, shape, device_).view());
+  const treadle_tensor* view(const void* data, const Sizes& shape, treadle_dtype dtype = bfloat16) {
+    return &views_.emplace_back(tensors_.emplace_back(data, dtype, shape, device_).view());
   }
 
   const uint16_t* input_;

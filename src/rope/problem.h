@@ -1,0 +1,57 @@
+// A valid call of `rope`: pairs of channels to turn, and the remaining channels to copy.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "core/loops.h"
+
+namespace treadle::rope {
+
+// The last two are not tensors: they count tokens (in `positions`, if it is given) and pairs.
+enum Operand : uint8_t { out_operand, x_operand, token_operand, pair_operand, operand_count };
+
+// cos or sin: [position, pair], with strides in elements.
+struct Table {
+  const std::byte* data = nullptr;
+  int64_t position_stride = 0;
+  int64_t pair_stride = 0;
+
+  TREADLE_HOST_DEVICE int64_t offset(int64_t position, int64_t pair) const {
+    return position * position_stride + pair * pair_stride;
+  }
+};
+
+struct Angles {
+  DType dtype = DType::float32;
+  Table cos, sin;
+  int64_t rows = 0;
+  const int32_t* positions = nullptr;  // on the device; GPU kernels check them against `rows`
+
+  TREADLE_HOST_DEVICE int64_t position(int64_t token) const {
+    return positions != nullptr ? positions[token] : token;
+  }
+};
+
+// The channels beyond the pairs. There are none to copy when `out` is x.
+struct Rest {
+  std::byte* out = nullptr;
+  const std::byte* x = nullptr;
+  Loops<2> loops;
+};
+
+struct Problem {
+  DType dtype = DType::float32;
+  bool interleaved = false;
+  std::byte* out = nullptr;  // may be `x`
+  const std::byte* x = nullptr;
+  Loops<operand_count> pairs;  // a row is one head's pairs; offsets are of their first channels
+  Offsets<2> partner{};        // from a pair's first channel to its second
+  Angles angles;
+  Rest rest;
+
+  bool empty() const { return pairs.elements() == 0 && rest.loops.elements() == 0; }
+};
+
+}  // namespace treadle::rope
