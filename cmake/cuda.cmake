@@ -17,12 +17,8 @@ if(NOT TREADLE_CUDA OR NOT CMAKE_CUDA_COMPILER)
 endif()
 
 set(TREADLE_WITH_CUDA ON)
-set(TREADLE_GPU_CODE "compute_75;sm_80;sm_90" CACHE STRING
+set(TREADLE_GPU_CODE "compute_75;compute_80;sm_80;sm_90" CACHE STRING
   "What portable kernels are built as: sm_NN is machine code, compute_NN is PTX for other GPUs")
-# On Hopper launches start early, and PTX for an older GPU lacks the instruction that then waits.
-if(TREADLE_GPU_CODE MATCHES "compute_[78][0-9](;|$)" AND NOT "sm_90" IN_LIST TREADLE_GPU_CODE)
-  list(APPEND TREADLE_GPU_CODE sm_90)
-endif()
 
 # Each file names its own architectures below.
 set(CMAKE_CUDA_ARCHITECTURES OFF)

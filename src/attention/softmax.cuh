@@ -85,6 +85,49 @@ class Softmax {
     for (int row = 0; row < cuda::rows_per_lane; ++row) sums_[row] += sums[row];
   }
 
+  // The next four serve kernels that look before they leap: a step raises the maxima only if some
+  // lane finds them outgrown, and then weighs its scores.
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      maxima_[row] = -FLT_MAX;
+      sums_[row] = 0;
+    }
+  }
+
+  template <int keys>
+  __device__ __forceinline__ bool is_outgrown_by(cuda::Sums<keys>& scores, float scale) const {
+    constexpr float headroom = 8;  // weights stay below 2^8
+    return fmaxf(fmaf(lane_maximum(scores, 0), scale, -maxima_[0]),
+                 fmaf(lane_maximum(scores, 1), scale, -maxima_[1])) > headroom ||
+           is_huge();
+  }
+
+  // May apply `scale` to the scores, and then sets it to 1.
+  template <int keys>
+  __device__ __forceinline__ void raise_maxima(cuda::Sums<keys>& scores, float& scale,
+                                               RowValues& corrections) {
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      const float before = maxima_[row];
+      maxima_[row] = fmaxf(before, __fmul_rn(row_maximum(scores, row), scale));
+      corrections[row] = fast_exp2(before - maxima_[row]);
+      sums_[row] *= corrections[row];
+    }
+    if (__builtin_expect(__any_sync(cuda::all_lanes, is_huge()), 0)) {
+#pragma unroll
+      for (float& score : scores.values) score = __fmul_rn(score, scale);
+      scale = 1;
+    }
+  }
+
+  template <int keys>
+  __device__ __forceinline__ void weigh(cuda::Sums<keys>& scores, float scale) {
+    RowValues sums;
+    exponentiate(scores, scale, sums);
+    accept(sums);
+  }
+
   // Gives the factors that normalise the rows' results, and their log-sum-exps.
   __device__ __forceinline__ void finish(RowValues& factors, RowValues& lse) const {
 #pragma unroll
@@ -110,15 +153,14 @@ class Softmax {
   }
 
   template <int keys>
+  __device__ __forceinline__ static float lane_maximum(cuda::Sums<keys>& scores, int row) {
+    return cuda::reduce_lane(scores, row, [](float a, float b) { return fmaxf(a, b); });
+  }
+
+  template <int keys>
   __device__ __forceinline__ static float row_maximum(cuda::Sums<keys>& scores, int row) {
-    float even = scores(row, 0);
-    float odd = scores(row, 1);
-#pragma unroll
-    for (int i = 2; i < scores.per_row; i += 2) {
-      even = fmaxf(even, scores(row, i));
-      odd = fmaxf(odd, scores(row, i + 1));
-    }
-    return cuda::reduce_quad(fmaxf(even, odd), [](float a, float b) { return fmaxf(a, b); });
+    return cuda::reduce_quad(lane_maximum(scores, row),
+                             [](float a, float b) { return fmaxf(a, b); });
   }
 
   // A fused score * scale - maximum leaves the maximum's rounding error in the largest exponent.

@@ -27,6 +27,11 @@ Device describe_device(int index) {
          ", but the oldest supported GPU is sm_", oldest_compute_capability);
   }
   device.has_cublaslt = Blas::is_installed();
+
+  // A bare context is enough to make the device current.
+  const Context bare(device);
+  const DeviceScope scope(bare);
+  device.code_version = code_version();
   return device;
 }
 
@@ -47,7 +52,9 @@ std::unique_ptr<Context> Context::create(int index, void (*prepare_kernels)(cons
 
 Context::Context(Device device) : treadle_context(std::move(device)) {}
 
-Context::~Context() { cudaFreeHost(fault_flag_); }
+Context::~Context() {
+  if (fault_flag_ != nullptr) cudaFreeHost(fault_flag_);
+}
 
 int Context::enter() const {
   int previous = 0;

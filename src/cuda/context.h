@@ -51,6 +51,9 @@ class Context final : public treadle_context {
 
 int device_count() noexcept;
 
+// `Device::code_version` of the current device.
+int code_version();
+
 // Throws unless `status` is success. `action` completes "could not ...".
 void check_status(cudaError_t status, const char* action);
 

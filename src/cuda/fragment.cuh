@@ -64,6 +64,19 @@ struct Operand {
   uint32_t pairs[columns / 4];
 };
 
+// Combines a lane's values of its row 0 or 1, in two chains. `reduce_quad` then finishes the row.
+template <int columns, class Combine>
+__device__ __forceinline__ float reduce_lane(Sums<columns>& sums, int row, Combine combine) {
+  float even = sums(row, 0);
+  float odd = sums(row, 1);
+#pragma unroll
+  for (int i = 2; i < sums.per_row; i += 2) {
+    even = combine(even, sums(row, i));
+    odd = combine(odd, sums(row, i + 1));
+  }
+  return combine(even, odd);
+}
+
 template <class Combine>
 __device__ __forceinline__ float reduce_quad(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(all_lanes, value, 1));

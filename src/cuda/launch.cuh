@@ -45,8 +45,8 @@ void launch_kernel(void (*kernel)(Params...), const Grid& grid, const Launch& la
     attribute.id = cudaLaunchAttributeClusterDimension;
     attribute.val.clusterDim = {grid.cluster, 1, 1};
   }
-  // Only the sm_90 code holds the wait: other GPUs run code built for an older architecture.
-  if (grid.starts_early && launch.device().compute_capability == 90) {
+  // Code built for an older architecture lacks the wait.
+  if (grid.starts_early && launch.device().code_version >= 90) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;

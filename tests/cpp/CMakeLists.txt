@@ -20,6 +20,23 @@ foreach(isa IN LISTS TREADLE_CPU_SETS)
 endforeach()
 add_test(NAME vectors COMMAND treadle_vector_tests)
 
+# The GPU's tile verbs. Turing's PTX lets any GPU run their stand-ins for newer instructions.
+function(treadle_tile_tests name)
+  add_executable(treadle_${name}_tests tiles/tiles_test.cu)
+  target_link_libraries(treadle_${name}_tests PRIVATE treadle_settings GTest::gtest_main)
+  target_compile_options(treadle_${name}_tests PRIVATE -Xcompiler=-O0)  # quicker to compile
+  foreach(code IN LISTS ARGN)
+    string(REPLACE sm_ compute_ virtual ${code})
+    target_compile_options(treadle_${name}_tests PRIVATE -gencode=arch=${virtual},code=${code})
+  endforeach()
+  add_test(NAME ${name} COMMAND treadle_${name}_tests)
+endfunction()
+if(TREADLE_WITH_CUDA)
+  treadle_tile_tests(tile ${TREADLE_GPU_CODE})
+  treadle_tile_tests(turing_tile compute_75)
+  target_compile_definitions(treadle_turing_tile_tests PRIVATE TREADLE_TURING_CODE)
+endif()
+
 # Programs that see only what a user does: the public headers and the shared library. They find it
 # by a relative path, so that they can be carried to another machine.
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)

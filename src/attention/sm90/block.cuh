@@ -3,12 +3,14 @@
 
 #include "attention/sm90/queue.h"
 #include "attention/sm90/schedule.h"
+#include "cuda/mma.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace treadle::attention::sm90 {
 
 using namespace cuda::sm90;
+using cuda::SwizzledTile;
 
 // docs/hopper.md gives the reasons for each kernel's values.
 struct Shape {

@@ -4,15 +4,12 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "cuda/instructions.cuh"
 #include "cuda/sm90/warpgroup.cuh"
 
 namespace treadle::cuda::sm90 {
 
 namespace ptx = ::cuda::ptx;
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 // An mbarrier. A phase ends when its arrivals and all announced bytes have come.
 class Barrier {

@@ -7,7 +7,7 @@
 #include "cuda/fragment.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/row_map.h"
-#include "cuda/sm90/swizzle.h"
+#include "cuda/swizzle.h"
 
 namespace treadle::cuda::sm90 {
 

@@ -5,8 +5,8 @@
 
 #include "cuda/fragment.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/swizzle.h"
 #include "cuda/sm90/wgmma_instruction.cuh"
+#include "cuda/swizzle.h"
 
 namespace treadle::cuda::sm90 {
 
@@ -87,23 +87,6 @@ template <int later, int columns>
 __device__ __forceinline__ void wait_for_product(Sums<columns>& sums) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(later) : "memory");
   pin(sums);
-}
-
-// Reads a warp's rows of a tile, from `first_row` on.
-template <class Element, int rows, int columns>
-__device__ __forceinline__ void load_operand(Operand<Element, columns>& operand,
-                                             const SwizzledTile<rows, columns>& tile,
-                                             int first_row) {
-  const int lane = lane_index();
-#pragma unroll
-  for (int column = 0; column < columns; column += wgmma_depth) {
-    uint32_t* pairs = operand.pairs + column / 4;
-    asm volatile(
-        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-        : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-        : "r"(shared_address(&tile) + tile.offset(first_row + lane % 16, column + lane / 16 * 8))
-        : "memory");
-  }
 }
 
 }  // namespace treadle::cuda::sm90

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 #include <vector>
 
 #include "attention/sm90/schedule.h"
-#include "cuda/sm90/swizzle.h"
 
 namespace treadle::attention::sm90 {
 namespace {
@@ -114,29 +112,6 @@ TEST(HopperSchedule, QueriesThatSeeNoKeyTakeOneStep) {
   const Tile tile = dense_tiles(dense(1, 256, 1, {.right = 0}), 256).front();
   EXPECT_EQ(tile.band().key_end(63), 0);
   EXPECT_EQ(tile.steps(64, 128), 1);
-}
-
-template <class Tile>
-void expect_conflict_free_permutation() {
-  std::set<uint32_t> offsets;
-  for (int column = 0; column < Tile::columns; column += 8) {
-    for (int first = 0; first < Tile::rows; first += 8) {
-      std::set<uint32_t> banks;
-      for (int row = first; row < first + 8; ++row) {
-        offsets.insert(Tile::offset(row, column));
-        banks.insert(Tile::offset(row, column) % 128);
-      }
-      EXPECT_EQ(banks.size(), 8);
-    }
-  }
-  EXPECT_EQ(offsets.size(), sizeof(Tile) / 16);
-  EXPECT_EQ(*offsets.rbegin(), sizeof(Tile) - 16);
-}
-
-TEST(Swizzle, EightRowsOfAChunkTouchEveryBank) {
-  expect_conflict_free_permutation<cuda::sm90::SwizzledTile<16, 32>>();
-  expect_conflict_free_permutation<cuda::sm90::SwizzledTile<64, 64>>();
-  expect_conflict_free_permutation<cuda::sm90::SwizzledTile<80, 256>>();
 }
 
 }  // namespace

@@ -1,0 +1,82 @@
+// The PTX instructions behind the portable tile verbs, with stand-ins for those that Turing lacks.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/element.cuh"
+
+namespace treadle::cuda {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to copy 16 aligned bytes to shared memory. If they are `absent`, writes zeros and does not
+// touch `source`.
+__device__ __forceinline__ void start_chunk_copy(uint32_t target, const void* source, bool absent) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{ .reg .pred absent; setp.ne.u32 absent, %2, 0;\n"
+      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(target),
+      "l"(source), "r"(static_cast<uint32_t>(absent))
+      : "memory");
+#else
+  *static_cast<uint4*>(__cvta_shared_to_generic(target)) =
+      absent ? uint4{} : __ldg(static_cast<const uint4*>(source));
+#endif
+}
+
+// Returns once this thread's copies have arrived.
+__device__ __forceinline__ void wait_for_own_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Reads four 8 x 8 matrices. Lane 8 * m + r gives the address of row r of matrix m, and `words[m]`
+// gets the lane's two columns of its row, as in fragment.cuh, of that matrix or of its transpose.
+template <bool transposed>
+__device__ __forceinline__ void load_matrices(uint32_t* words, uint32_t address) {
+#define TREADLE_LDMATRIX(form)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(address)                                                             \
+               : "memory")
+  if constexpr (transposed) {
+    TREADLE_LDMATRIX(".trans");
+  } else {
+    TREADLE_LDMATRIX("");
+  }
+#undef TREADLE_LDMATRIX
+}
+
+// sums[16 x 8] += a[16 x 16] * b[16 x 8], in four floats, four words and two words of each lane.
+// Turing has no bfloat16, and does it in two halves.
+template <class Element>
+__device__ __forceinline__ void multiply_add(float* sums, const uint32_t* a, const uint32_t* b) {
+#if __CUDA_ARCH__ >= 800
+#define TREADLE_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (std::is_same_v<Element, Float16>) {
+    TREADLE_MMA("f16");
+  } else {
+    TREADLE_MMA("bf16");
+  }
+#undef TREADLE_MMA
+#else
+  if constexpr (!std::is_same_v<Element, Float16>) __trap();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+  }
+#endif
+}
+
+}  // namespace treadle::cuda
