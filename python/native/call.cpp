@@ -18,6 +18,7 @@ struct Names {
   PyObject* write = intern("write");
   PyObject* written = intern("written");
   PyObject* empty = intern("empty");
+  PyObject* seed = intern("seed");
   PyObject* float16 = intern("float16");
   PyObject* bfloat16 = intern("bfloat16");
   PyObject* float32 = intern("float32");
@@ -208,6 +209,10 @@ Object Call::describe(treadle_status status, const treadle_plan& plan) {
 }
 
 // ---- Options -----------------------------------------------------------------------------------
+
+Object Call::new_seed() const {
+  return planning_ ? own(PyLong_FromLong(0)) : call_method(framework_, names().seed, first_array_);
+}
 
 void Call::refuse(treadle_status status, const char* name, const std::string& why) const {
   fail(status, std::string(operation_) + ": " + name + " " + why);

@@ -69,6 +69,9 @@ class Call {
   // Borrows `given`, or allocates a dense array if it is None.
   Result output(PyObject* given, const char* name, const Shape& shape, treadle_dtype dtype);
 
+  // An int or an array, drawn by the first input's framework. A plan draws none, and gets 0.
+  [[nodiscard]] Object new_seed() const;
+
   double real(PyObject* value, const char* name) const;
   int64_t integer(PyObject* value, const char* name) const;
   bool flag(PyObject* value, const char* name) const;
@@ -109,7 +112,7 @@ class Call {
 
  private:
   static constexpr size_t max_kernels = 256;
-  static constexpr size_t max_arrays = 16;
+  static constexpr size_t max_arrays = 20;
 
   struct Slot {
     Array array;

@@ -42,9 +42,63 @@ Args defaults(void (*init)(Args*, size_t)) {
 
 // ---- Attention ---------------------------------------------------------------------------------
 
+// In C, a negative side means what None does here.
+int64_t window_side(const Call& call, PyObject* side) {
+  if (side == Py_None) return TREADLE_WINDOW_OPEN;
+  const int64_t keys = call.integer(side, "window");
+  if (keys >= 0) return keys;
+  call.refuse(TREADLE_INVALID_VALUE, "window",
+              "has a side of " + std::to_string(keys) + ", but each must be at least 0, or None");
+}
+
+void read_seed(Call& call, PyObject* seed, treadle_attention_args& args) {
+  if (PyLong_Check(seed) == 0 && PyObject_HasAttrString(seed, "__dlpack__") != 0) {
+    args.seed_tensor = call.input(seed, "seed");
+    return;
+  }
+  if (PyIndex_Check(seed) == 0) {
+    call.refuse(TREADLE_INVALID_DTYPE, "seed", "must be an integer, or an array of one int64");
+  }
+  args.seed = PyLong_AsUnsignedLongLongMask(own(PyNumber_Index(seed)).get());
+}
+
+// The rarer options come as one tuple, or as None if all have their defaults.
+void read_attention_options(Call& call, PyObject* options, treadle_attention_args& args) {
+  if (options == Py_None) return;
+  std::array<PyObject*, 17> items{};
+  for (Py_ssize_t at = 0; PyObject * &item : items) {
+    item = PyTuple_GetItem(options, at++);
+    if (item == nullptr) throw ErrorSet{};
+  }
+  const auto [left, right, block_queries, block_keys, softcap, alibi_slopes, sinks, bias, mask,
+              block_mask, dropout, seed, q_lengths, kv_lengths, kv_starts, q_offset, k_offset] =
+      items;
+  args.window_left = window_side(call, left);
+  args.window_right = window_side(call, right);
+  args.q_offset = call.integer(q_offset, "q_offset");
+  args.k_offset = call.integer(k_offset, "k_offset");
+  args.q_lengths = call.optional_input(q_lengths, "q_lengths");
+  args.kv_lengths = call.optional_input(kv_lengths, "kv_lengths");
+  args.kv_starts = call.optional_input(kv_starts, "kv_starts");
+  if (softcap != Py_None) args.softcap = call.real(softcap, "softcap");
+  args.alibi_slopes = call.optional_input(alibi_slopes, "alibi_slopes");
+  args.bias = call.optional_input(bias, "bias");
+  args.mask = call.optional_input(mask, "mask");
+  args.block_mask = call.optional_input(block_mask, "block_mask");
+  args.block_size[0] = call.integer(block_queries, "block_size");
+  args.block_size[1] = call.integer(block_keys, "block_size");
+  args.sinks = call.optional_input(sinks, "sinks");
+  args.dropout = call.real(dropout, "dropout");
+  if (seed != Py_None) {
+    read_seed(call, seed, args);
+  } else if (args.dropout > 0) {
+    read_seed(call, call.new_seed().get(), args);
+  }
+}
+
 Object attention(PyObject* const* arguments) {
-  const auto [q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, return_lse, out, lse,
-              kernel] = unpack<12>(arguments);
+  const auto [q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, options, out_dtype,
+              return_lse, out, lse, kernel] = unpack<14>(arguments);
   Call call("attention", kernel);
   auto args = defaults(treadle_attention_args_init);
   args.q = call.input(q, "q");
@@ -55,10 +109,14 @@ Object attention(PyObject* const* arguments) {
   if (scale != Py_None) args.scale = call.real(scale, "scale");
   args.causal = call.flag(causal, "causal") ? 1 : 0;
   args.align = call.choice(align, "align", alignments);
+  read_attention_options(call, options, args);
+  args.out_dtype = args.q->dtype;
+  if (out_dtype != Py_None)
+    args.out_dtype = dtypes[call.choice(out_dtype, "out_dtype", dtype_names)];
 
   Shape shape(*args.q);
   shape.set(-1, Shape(*args.v)[-1]);
-  const Result result = call.output(out, "out", shape, args.q->dtype);
+  const Result result = call.output(out, "out", shape, args.out_dtype);
   args.out = result.tensor;
 
   std::optional<Result> sums;
@@ -254,7 +312,7 @@ Object gated(PyObject* const* arguments) {
 }  // namespace
 
 PyMethodDef* operations() {
-  static PyMethodDef table[] = {method<attention, 12>("attention"),
+  static PyMethodDef table[] = {method<attention, 14>("attention"),
                                 method<matmul, 6>("matmul"),
                                 method<linear, 6>("linear"),
                                 method<hadamard, 7>("hadamard"),

@@ -4,6 +4,7 @@ The extension module calls these methods. A framework is imported only once one 
 been seen, and so only after the program imported it.
 """
 
+import os
 import sys
 from functools import cache
 from typing import Any
@@ -53,6 +54,10 @@ class Framework:
     def current_stream(self, gpu: int) -> int:
         return 0
 
+    def seed(self, like: Array) -> int | Array:
+        """A new seed for dropout: an int, or one int64 on the device of `like`."""
+        return int.from_bytes(os.urandom(8), "little")
+
 
 class NumPy(Framework):
     def __init__(self) -> None:
@@ -66,7 +71,8 @@ class NumPy(Framework):
             return (self._export(array.view("uint16")),)
         if dtype.kind not in "fiubc" or dtype.isbuiltin == 2 or not dtype.isnative:
             raise DTypeError(
-                f"is {dtype}, but values must be float16, bfloat16 or float32, and indices int32"
+                f"is {dtype}, but values must be float16, bfloat16 or float32, indices int32, "
+                "and masks bool or uint8"
             )
         return self._export(array)
 
@@ -196,6 +202,10 @@ class Torch(Framework):
             else self._torch.cuda.current_stream(gpu).cuda_stream
         )
         return stream
+
+    def seed(self, like: Array) -> int | Array:
+        # Drawn on the device, so that each replay of a CUDA graph draws another.
+        return self._torch.randint(2**63 - 1, (1,), device=like.device)
 
     def _without_tangent(self, array: Array) -> Array:
         if self._forward_ad.unpack_dual(array).tangent is not None:

@@ -21,6 +21,8 @@ def attention(
     align: str,
     cu_seqlens_q: _Array,
     cu_seqlens_k: _Array,
+    options: tuple[object, ...] | None,
+    out_dtype: str | None,
     return_lse: bool,
     out: _Array,
     lse: _Array,

@@ -30,11 +30,11 @@ def _call_uncompiled(function: Callable[..., Any], *arguments: object) -> Any:
     return sys.modules["torch"].compiler.disable(function)(*arguments)
 
 
-def _pair(operation: str, name: str, value: object) -> Sequence[Any]:
+def _pair(operation: str, name: str, value: object, of: str = "arrays or None") -> Sequence[Any]:
     if value is None:
         return _NEITHER
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise InvalidValueError(f"{operation}: {name} must be a pair, of arrays or None")
+        raise InvalidValueError(f"{operation}: {name} must be a pair, of {of}")
     return value
 
 
@@ -83,47 +83,75 @@ def attention(
     With `return_lse` the result is (out, lse), and `out=` may be such a pair. lse is the log of
     each row's sum, float32 [B, H, Sq] or packed [H, Tq].
 
-    Results always repeat bit for bit, whatever `deterministic` is. The other options are refused.
+    These may be combined freely. With c the key on query i's diagonal, and j a key:
+
+    - `window=(left, right)` hides the keys outside [c - left, c + right]; None leaves a side open.
+    - `softcap` turns a score s into softcap * tanh(s / softcap).
+    - `alibi_slopes`, [H] or [B, H], subtracts slope * |c - j|. `bias` is added.
+    - `mask` hides where it is false, and `block_mask` does so for blocks of `block_size`. Like
+      `bias` they broadcast to [B, H, Sq, Sk].
+    - `sinks`, [H] or [B, H], adds exp(sink) to each row's sum.
+    - `dropout` drops that share of the weights. `seed` is an int, or one int64 on the device.
+    - `q_lengths` and `kv_lengths` (int32 [B]) are each sequence's Sq and Sk, and `kv_starts` hides
+      the keys before it.
+    - `q_offset` and `k_offset` are added to i and j, for a shard of a longer sequence.
+
+    Results always repeat bit for bit, whatever `deterministic` is. `page_table`, `num_splits` and
+    `batch_invariant` are refused.
     """
-    # The first test is the quick one that every call pays for.
+    # This test is the quick one that every call pays for.
+    options = None
     if (
         not window is alibi_slopes is softcap is sinks is bias is mask is block_mask is None
         or not seed is q_lengths is kv_lengths is kv_starts is page_table is num_splits is None
         or block_size is not _BLOCK_SIZE
-        or out_dtype is not None
         or dropout
         or q_offset
         or k_offset
         or batch_invariant
     ):
-        refuse_options(
-            "attention",
-            window=window is not None,
-            softcap=softcap is not None,
-            alibi_slopes=alibi_slopes is not None,
-            sinks=sinks is not None,
-            bias=bias is not None,
-            mask=mask is not None,
-            block_mask=block_mask is not None,
-            block_size=block_size not in (_BLOCK_SIZE, list(_BLOCK_SIZE)),
-            dropout=dropout,
-            seed=seed is not None,
-            q_lengths=q_lengths is not None,
-            kv_lengths=kv_lengths is not None,
-            kv_starts=kv_starts is not None,
-            page_table=page_table is not None,
-            q_offset=q_offset,
-            k_offset=k_offset,
-            out_dtype=out_dtype is not None
-            and dtype_name(out_dtype) != dtype_name(getattr(q, "dtype", None)),
-            num_splits=num_splits is not None,
-            batch_invariant=batch_invariant,
+        if not page_table is num_splits is None or batch_invariant:
+            refuse_options(
+                "attention",
+                page_table=page_table is not None,
+                num_splits=num_splits is not None,
+                batch_invariant=batch_invariant,
+            )
+        options = (
+            *_pair("attention", "window", window, "integers or None"),
+            *_pair("attention", "block_size", block_size, "integers"),
+            softcap,
+            alibi_slopes,
+            sinks,
+            bias,
+            mask,
+            block_mask,
+            dropout,
+            seed,
+            q_lengths,
+            kv_lengths,
+            kv_starts,
+            q_offset,
+            k_offset,
         )
     lse = None
     if return_lse and isinstance(out, tuple | list):
         out, lse = _pair("attention", "out", out)
     return _eager(_native.attention)(
-        q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, return_lse, out, lse, kernel
+        q,
+        k,
+        v,
+        scale,
+        causal,
+        align,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        options,
+        out_dtype if out_dtype is None else dtype_name(out_dtype),
+        return_lse,
+        out,
+        lse,
+        kernel,
     )
 
 

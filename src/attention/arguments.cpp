@@ -182,8 +182,10 @@ OptionTensors::OptionTensors(const treadle_attention_args& args, const TensorRea
       seed(reader.optional(args.seed_tensor, "seed")) {}
 
 void OptionTensors::require_no_overlap_with(const Tensor& output) const {
-  require_no_overlap(output, {&q_lengths, &kv_lengths, &kv_starts, &alibi_slopes, &sinks, &bias,
-                              &mask, &block_mask, &seed});
+  for (const Tensor* input : {&q_lengths, &kv_lengths, &kv_starts, &alibi_slopes, &sinks, &bias,
+                              &mask, &block_mask, &seed}) {
+    if (*input) require_no_overlap(output, {input});
+  }
 }
 
 void read_options(const treadle_attention_args& args, const OptionTensors& tensors,

@@ -23,10 +23,13 @@ struct View {
   int64_t head_stride = 0;
   int64_t channel_stride = 0;
 
+  TREADLE_HOST_DEVICE constexpr int64_t index(int64_t batch, int64_t row, int64_t head) const {
+    return batch * batch_stride + row * row_stride + head * head_stride;
+  }
+
   template <class Element>
   TREADLE_HOST_DEVICE Element* at(int64_t batch, int64_t row, int64_t head) const {
-    return static_cast<Element*>(data) + batch * batch_stride + row * row_stride +
-           head * head_stride;
+    return static_cast<Element*>(data) + index(batch, row, head);
   }
 };
 

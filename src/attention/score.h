@@ -106,4 +106,24 @@ struct ScoreOptions {
   }
 };
 
+// What ends a row, from its largest score, its sum of exp(score - maximum), and its sink or -inf.
+struct RowTotal {
+  float factor = 0;  // for its weighted sum of values
+  float lse;
+
+  TREADLE_HOST_DEVICE RowTotal(float maximum, float sum, float sink) : lse(sink) {
+    if (sum == 0) return;
+    if (sink == -INFINITY) {
+      factor = 1 / sum;
+      lse = maximum + logf(sum);
+      return;
+    }
+    const float top = fmaxf(maximum, sink);
+    const float shrink = expf(maximum - top);
+    const float total = sum * shrink + expf(sink - top);
+    factor = shrink / total;
+    lse = top + logf(total);
+  }
+};
+
 }  // namespace treadle::attention

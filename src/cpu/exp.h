@@ -57,4 +57,15 @@ TREADLE_INLINE Vec exp(Vec x) {
   return exp2_of_parts(shifted, rest * log2e);
 }
 
+// With a relative error below 1e-6. Near 0 the quotient would cancel, so the series serves there.
+TREADLE_INLINE Vec tanh(Vec x) {
+  const Vec square = x * x;
+  Vec series = fma(splat(62.0F / 2835), square, splat(-17.0F / 315));
+  series = fma(series, square, splat(2.0F / 15));
+  series = fma(series, square, splat(-1.0F / 3));
+  const Vec power = exp2_bounded(abs(x) * (-2 * std::numbers::log2e_v<float>));
+  const Vec quotient = (1.0F - power) / (1.0F + power);
+  return square < 0.0625F ? fma(series * square, x, x) : x < 0.0F ? -quotient : quotient;
+}
+
 }  // namespace treadle::cpu::inline TREADLE_ISA

@@ -75,16 +75,18 @@ def put_call(device, arrays, options):
     }
 
 
-def output_layouts(q, v):
+def output_layouts(q, v, out_dtype=None):
     """Dense NumPy arrays with the shapes and dtypes of out and lse."""
     *outer, queries, heads, _ = q.shape
-    out = np.empty((*outer, queries, heads, v.shape[-1]), reference.dtype_name(q.dtype))
+    out = np.empty(
+        (*outer, queries, heads, v.shape[-1]), reference.dtype_name(out_dtype or q.dtype)
+    )
     return out, np.empty((*outer, heads, queries), np.float32)
 
 
 def run_each_kernel(device, q, k, v, *, layouts=None, **options):
     """Yields (kernel, out, lse) for a device's arrays. Outputs start as NaN, between guards."""
-    layouts = layouts or output_layouts(q, v)
+    layouts = layouts or output_layouts(q, v, options.get("out_dtype"))
     for kernel in serving_kernels(q, k, v, **options):
         results = tuple(device.output_like(layout) for layout in layouts)
         # A layout of the outputs may be more than a kernel takes.
@@ -97,10 +99,18 @@ def run_each_kernel(device, q, k, v, *, layouts=None, **options):
         device.check_guards()
 
 
+def described(options):
+    """The options, with each large array as its dtype, shape and strides."""
+    return {
+        name: f"{x.dtype} {x.shape} {x.strides}" if np.size(x) > 16 else x
+        for name, x in options.items()
+    }
+
+
 def check(device, q, k, v, *, rows=None, layouts=None, **options):
     """Holds out and lse of NumPy inputs to the accuracy rule; with `rows`, only those queries."""
     __tracebackhide__ = True
-    call = f"q {q.shape}, k {k.shape}, v {v.shape}, {q.dtype}, {options}"
+    call = f"q {q.shape}, k {k.shape}, v {v.shape}, {q.dtype}, {described(options)}"
     arrays, options = put_call(device, (q, k, v), options)
     expected = reference.attention_with_lse(*arrays, rows=rows, **options)
     failures = []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle
-from attention_harness import inputs, offsets, put_call
+from attention_harness import inputs, offsets, put_call, serving_kernels
 from harness import assert_equal, assert_untouched, each_device
 
 
@@ -37,7 +37,42 @@ BAD_DENSE = [
     ({"cu_seqlens_k": offsets([7])}, ValueError, "cu_seqlens_k is given without cu_seqlens_q"),
     ({"kernel": "fastest"}, ValueError, "no kernel named 'fastest'"),
 ]
+BAD_OPTIONS = [
+    ({"window": (-1, 0)}, ValueError, "window has a side of -1"),
+    ({"window": 4}, ValueError, "window must be a pair"),
+    ({"window": (1.5, 0)}, TypeError, "window"),
+    ({"q_offset": -1}, ValueError, "q_offset is -1"),
+    ({"k_offset": 2**30}, ValueError, "k_offset is 1073741824"),
+    ({"softcap": -1.0}, ValueError, "softcap is -1"),
+    ({"softcap": float("inf")}, ValueError, "softcap is inf"),
+    ({"alibi_slopes": zeros(2)}, ValueError, r"alibi_slopes has shape \[2\], .* to \[2, 4\]"),
+    ({"alibi_slopes": zeros(4, dtype="int32")}, TypeError, "alibi_slopes is int32"),
+    ({"sinks": zeros(1, 2, 4)}, ValueError, "sinks has shape"),
+    ({"bias": zeros(7, 5)}, ValueError, r"bias has shape \[7, 5\], .* to \[2, 4, 5, 7\]"),
+    ({"bias": zeros(2, 5, 7)}, ValueError, "bias has shape"),
+    ({"bias": zeros(7, dtype="bool")}, TypeError, "bias is bool"),
+    ({"mask": zeros(7)}, TypeError, "mask is float16, but must be bool or uint8"),
+    ({"mask": zeros(1, 2, 4, 5, 7, dtype="bool")}, ValueError, "mask has shape"),
+    (
+        {"block_mask": zeros(2, 2, dtype="bool"), "block_size": (2, 4)},
+        ValueError,
+        r"block_mask has shape \[2, 2\], .* to \[2, 4, 3, 2\]",
+    ),
+    ({"block_mask": zeros(1, dtype="int32")}, TypeError, "block_mask is int32"),
+    ({"block_size": (0, 4)}, ValueError, r"block_size is \[0, 4\]"),
+    ({"dropout": 1.0}, ValueError, "dropout is 1"),
+    ({"dropout": -0.1}, ValueError, "dropout is -0.1"),
+    ({"seed": 0.5}, TypeError, "seed must be an integer"),
+    ({"seed": zeros(1, dtype="int32")}, TypeError, "seed is int32, but must be int64"),
+    ({"seed": zeros(2, dtype="int64")}, ValueError, "seed has shape"),
+    ({"q_lengths": zeros(3, dtype="int32")}, ValueError, "q_lengths has shape"),
+    ({"kv_lengths": zeros(2, dtype="int64")}, TypeError, "kv_lengths is int64, but must be int32"),
+    ({"kv_starts": zeros(2, 1, dtype="int32")}, ValueError, "kv_starts has shape"),
+    ({"out_dtype": "int8"}, ValueError, "out_dtype is 'int8'"),
+    ({"out_dtype": "float32"}, TypeError, "out is float16, but must be float32"),
+]
 BAD_PACKED = [
+    ({"bias": zeros(3, 1, 5, 7)}, ValueError, r"bias has shape .* to \[2, 4\]"),
     ({"q": DENSE["q"]}, ValueError, "q has shape .* with cu_seqlens_q"),
     ({"cu_seqlens_q": np.array([0, 5], np.int64)}, TypeError, "cu_seqlens_q .*int64.*int32"),
     ({"cu_seqlens_q": zeros(0, dtype="int32")}, ValueError, "cu_seqlens_q has shape"),
@@ -51,7 +86,7 @@ BAD_PACKED = [
     ("good", "changes", "error", "message"),
     [
         pytest.param(good, *case, id=case[2])
-        for good, cases in [(DENSE, BAD_DENSE), (PACKED, BAD_PACKED)]
+        for good, cases in [(DENSE, BAD_DENSE + BAD_OPTIONS), (PACKED, BAD_PACKED)]
         for case in cases
     ],
 )
@@ -88,6 +123,44 @@ def test_out_may_not_be_an_input(device, name):
 
 
 @each_device
+def test_out_may_not_overlap_an_option(device):
+    out = device.output((2, 5, 4, 64), "float16")
+    with pytest.raises(ValueError, match=r"^attention: out overlaps bias"):
+        treadle.attention(*device.put(*DENSE.values()), bias=out[0, 0, 0, :7], out=out)
+    assert_untouched(out)
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("good", "name", "value"),
+    [
+        pytest.param(good, name, value, id=f"{name}-{value.ravel()[-1]}")
+        for good, name, value in [
+            *(
+                (DENSE, name, np.array([1, bad], np.int32))
+                for name in ("q_lengths", "kv_lengths", "kv_starts")
+                for bad in (-1, 8, 2**31 - 1)
+            ),
+            (PACKED, "kv_lengths", np.array([3, 3], np.int32)),
+            (PACKED, "bias", zeros(2, 3)),
+            (PACKED, "mask", zeros(3, 2, dtype="bool")),
+            (PACKED | {"block_size": (1, 1)}, "block_mask", zeros(2, dtype="bool")),
+        ]
+    ],
+)
+def test_values_that_do_not_fit_a_sequence_are_reported(device, good, name, value):
+    _, arguments = put_call(device, (), good | {name: value})
+    for kernel in serving_kernels(**arguments):
+        out = device.output(good["q"].shape, "float16")
+        with pytest.raises(ValueError, match=name):
+            treadle.attention(**arguments, out=out, kernel=kernel)
+            treadle.check()
+        if not device.is_gpu:
+            assert_untouched(out)
+    treadle.check()
+
+
+@each_device
 def test_a_kernel_that_does_not_serve_the_call_says_why(device):
     arrays = device.put(*inputs(5, 5, 24, "float32"))
     refusals = treadle.explain("attention", *arrays).refusals
@@ -105,15 +178,9 @@ def test_a_kernel_that_does_not_serve_the_call_says_why(device):
 @pytest.mark.parametrize(
     "option",
     [
-        {"window": (1, 0)},
-        {"softcap": 30.0},
-        {"dropout": 0.1},
-        {"q_offset": 1},
         {"num_splits": 2},
-        {"out_dtype": "float32"},
         {"batch_invariant": True},
-        *({name: zeros(1)} for name in ("alibi_slopes", "sinks", "bias", "mask", "block_mask")),
-        *({name: offsets([1])} for name in ("q_lengths", "kv_lengths", "kv_starts", "page_table")),
+        {"page_table": offsets([1])},
     ],
     ids=lambda option: next(iter(option)),
 )

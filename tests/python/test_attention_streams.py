@@ -69,6 +69,25 @@ def test_graph_replays_read_new_offsets(device):
 
 
 @on_gpu
+def test_graph_replays_draw_new_dropout(device):
+    cuda = device.torch.cuda
+    q, k, v = device.put(*inputs(128, 128))
+    seed = device.put(np.array([0]))
+    for kernel in serving_kernels(q, k, v, dropout=0.5, seed=seed):
+        graph = cuda.CUDAGraph()
+        with cuda.graph(graph):
+            seeded = treadle.attention(q, k, v, dropout=0.5, seed=seed, kernel=kernel)
+            unseeded = treadle.attention(q, k, v, dropout=0.5, kernel=kernel)
+        results = []
+        for value in (7, 8):
+            seed.fill_(value)
+            graph.replay()
+            assert_accurate(seeded, reference.attention(q, k, v, dropout=0.5, seed=value), kernel)
+            results.append(unseeded.clone())
+        assert not results[0].equal(results[1])
+
+
+@on_gpu
 @each_head_dim
 def test_each_call_sees_the_result_of_the_last(device, head_dim):
     # Calls that follow one another in a graph may start before their predecessors have ended.

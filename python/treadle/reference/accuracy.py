@@ -38,6 +38,14 @@ class Expected:
     allowed: Array  # the error allowed: of each row, or with the shape of `exact` of each element
     dtype: str
 
+    def stored_as(self, dtype: str) -> "Expected":
+        """The same result in another dtype, whose one rounding of each row is allowed too."""
+        if dtype in (self.dtype, "float32"):
+            return Expected(self.exact, self.allowed, dtype)
+        rounding = _RELATIVE_ROUNDING[dtype] * _row_norms(self.exact)
+        rounding += _ABSOLUTE_ROUNDING[dtype] * math.sqrt(self.exact.shape[-1])
+        return Expected(self.exact, self.allowed + rounding, dtype)
+
     def shares(self, result: Array) -> Array:
         """Each row's error as a share of what it is allowed. A stray NaN counts as infinite."""
         xp = namespace(self.exact)

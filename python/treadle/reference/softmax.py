@@ -1,7 +1,8 @@
-"""Attention as its definition reads: scores, a mask, a softmax, a weighted sum."""
+"""Attention as its definition reads: each sequence's weights, times its values."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,78 +10,79 @@ import numpy as np
 
 from .accuracy import FLOAT32_TOLERANCE, Expected, Rounding, expect
 from .arrays import Array, dtype_name, float64, moved, namespace, to_numpy
+from .scoring import Part, Scoring
 
 _SCORES_AT_ONCE = 1 << 23  # bounds the memory of long cases
 
 
 @dataclass(frozen=True)
-class _Scoring:
-    scale: float
-    causal: bool
-    align: str
-    dtype: str
+class _Group:
+    """Sequences with the same lengths, and where they lie in tensors that have a batch axis."""
 
-    def last_keys(self, rows: Array, queries: int, keys: int) -> Array:
-        """The last key that each of the given query rows sees."""
-        if not self.causal:
-            return np.full(len(rows), keys - 1)
-        return rows + {"bottom_right": keys - queries, "top_left": 0}[self.align]
+    sequences: Array
+    batch: slice
+    queries: range
+    keys: range
+    kv_start: int = 0
+
+
+def _groups(
+    q: Array,
+    k: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    q_lengths: Array,
+    kv_lengths: Array,
+    kv_starts: Array,
+) -> Iterator[_Group]:
+    if cu_seqlens_q is not None:
+        both = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+        spans = [[range(*pair) for pair in pairwise(to_numpy(x).tolist())] for x in both]
+    elif q_lengths is kv_lengths is kv_starts is None:
+        yield _Group(np.arange(len(q)), slice(None), range(q.shape[1]), range(k.shape[1]))
+        return
+    else:
+        spans = [[range(x.shape[1])] * len(q) for x in (q, k)]
+
+    q_ends, k_ends, starts = (
+        [None] * len(spans[0]) if x is None else to_numpy(x).tolist()
+        for x in (q_lengths, kv_lengths, kv_starts)
+    )
+    for b, (queries, keys) in enumerate(zip(*spans, strict=True)):
+        batch = slice(b, b + 1) if cu_seqlens_q is None else slice(None)
+        yield _Group(np.array([b]), batch, queries[: q_ends[b]], keys[: k_ends[b]], starts[b] or 0)
 
 
 def _attend(
-    q: Array, k: Array, v: Array, last_keys: Array, scale: float, step: Rounding
-) -> tuple[Array, Array]:
-    """(out, lse) for q [..., Sq, D], k [..., Sk, D] and v [..., Sk, Dv]."""
+    q: Array, k: Array, v: Array, rows: Array, group: _Group, scoring: Scoring
+) -> tuple[Expected, Array]:
+    """The given rows of a group: out as [B, H, rows, Dv], and lse as [B, H, rows]."""
     xp = namespace(q)
-    visible = moved(np.arange(k.shape[-2]), q) <= moved(last_keys, q)[:, None]
-    scores = xp.where(visible, step(step(q @ k.swapaxes(-1, -2)) * scale), -math.inf)
-    top = xp.amax(scores, -1) if k.shape[-2] else scores.sum(-1)
-    top = xp.where(top == -math.inf, 0.0, top)
-    weights = xp.exp(scores - top[..., None])
-    total = weights.sum(-1)
-    weights = step(weights / xp.where(total == 0, 1.0, total)[..., None])
-    return step(weights @ v), top + xp.log(total)
-
-
-def _dense(q: Array, k: Array, v: Array, rows: Array, scoring: _Scoring) -> tuple[Expected, Array]:
-    """The given query rows of a dense batch: out as [B, rows, H, Dv], lse as [B, H, rows]."""
-    xp = namespace(q)
-    batch, queries, heads, _ = q.shape
-    last_keys = scoring.last_keys(rows, queries, k.shape[1])
+    dtype, heads = dtype_name(q.dtype), q.shape[2]
     kv_heads = moved(np.arange(heads) * k.shape[2] // max(heads, 1), q)
-    q = float64(q[:, moved(rows, q)]).swapaxes(1, 2)
-    k, v = (float64(x).swapaxes(1, 2)[:, kv_heads] for x in (k, v))
-    stride = max(1, _SCORES_AT_ONCE // max(1, batch * heads * k.shape[2]))
-    chunks = [slice(start, start + stride) for start in range(0, max(1, len(rows)), stride)]
+    keys = slice(group.keys.start + group.kv_start, group.keys.stop)
+    q = float64(q[group.batch][:, moved(rows, q)]).swapaxes(1, 2)
+    k, v = (float64(x[group.batch, keys]).swapaxes(1, 2)[:, kv_heads] for x in (k, v))
+    counts = len(group.queries), len(group.keys)
+    part = Part(
+        group.sequences, rows - group.queries.start, np.arange(group.kv_start, counts[1]), *counts
+    )
+    stride = max(1, _SCORES_AT_ONCE // max(1, len(q) * heads * k.shape[2]))
     lses = []
 
     def formula(step: Rounding) -> Array:
-        parts = [_attend(q[:, :, c], k, v, last_keys[c], scoring.scale, step) for c in chunks]
-        lses.append(xp.concatenate([lse for _, lse in parts], 2))
-        return xp.concatenate([out for out, _ in parts], 2)
+        outs, sums = [], []
+        for start in range(0, len(rows), stride):
+            chunk = slice(start, start + stride)
+            some = replace(part, queries=part.queries[chunk])
+            weights, lse = scoring.weights(q[:, :, chunk], k, some, step)
+            outs.append(step(weights @ v))
+            sums.append(lse)
+        lses.append(xp.concatenate(sums, 2))
+        return xp.concatenate(outs, 2)
 
-    out = expect(formula, scoring.dtype)
     # The first evaluation is the exact one.
-    return Expected(out.exact.swapaxes(1, 2), out.allowed.swapaxes(1, 2), out.dtype), lses[0]
-
-
-def _packed(
-    q: Array, k: Array, v: Array, rows: Array, scoring: _Scoring, offsets: list[list[int]]
-) -> tuple[Expected, Array]:
-    """The given query rows of a packed batch: out as [rows, H, Dv], lse as [H, rows]."""
-    exact = moved(np.zeros((len(rows), q.shape[1], v.shape[2])), q)
-    allowed = moved(np.zeros((len(rows), q.shape[1])), q)
-    lse = moved(np.full((q.shape[1], len(rows)), -math.inf), q)
-    for (start, stop), key_range in zip(*map(pairwise, offsets), strict=True):
-        inside = np.flatnonzero((start <= rows) & (rows < stop))
-        if len(inside) == 0:
-            continue
-        keys = slice(*key_range)
-        sequence = q[None, start:stop], k[None, keys], v[None, keys]
-        out, sums = _dense(*sequence, rows[inside] - start, scoring)
-        places = moved(inside, q)
-        exact[places], allowed[places], lse[:, places] = out.exact[0], out.allowed[0], sums[0]
-    return Expected(exact, allowed, scoring.dtype), lse
+    return expect(formula, dtype), lses[0]
 
 
 def attention_with_lse(
@@ -88,28 +90,39 @@ def attention_with_lse(
     k: Array,
     v: Array,
     *,
-    scale: float | None = None,
-    causal: bool = False,
-    align: str = "bottom_right",
     cu_seqlens_q: Array = None,
     cu_seqlens_k: Array = None,
+    q_lengths: Array = None,
+    kv_lengths: Array = None,
+    kv_starts: Array = None,
     out_dtype: object = None,
     rows: Array = None,
+    **options: Any,
 ) -> tuple[Expected, Expected]:
     """What to expect of (out, lse); with `rows`, of only those indices along the query axis.
 
     Each lse is held to the float32 tolerance times (1 + its magnitude + its head's mean magnitude).
     """
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scoring = _Scoring(scale, causal, align, dtype_name(out_dtype or q.dtype))
+    xp = namespace(q)
+    scoring = Scoring(**options)
     rows = np.arange(q.shape[-3]) if rows is None else to_numpy(rows).astype(np.int64)
-    if cu_seqlens_q is None:
-        out, lse = _dense(q, k, v, rows, scoring)
-    else:
-        both = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-        out, lse = _packed(q, k, v, rows, scoring, [to_numpy(x).tolist() for x in both])
+    if cu_seqlens_q is not None:
+        q, k, v = q[None], k[None], v[None]
 
-    xp = namespace(lse)
+    shape = len(q), q.shape[2], len(rows)
+    exact, allowed = moved(np.zeros((*shape, v.shape[3])), q), moved(np.zeros(shape), q)
+    lse = moved(np.full(shape, -math.inf), q)
+    for group in _groups(q, k, cu_seqlens_q, cu_seqlens_k, q_lengths, kv_lengths, kv_starts):
+        inside = np.flatnonzero((group.queries.start <= rows) & (rows < group.queries.stop))
+        if len(inside) > 0:
+            result, sums = _attend(q, k, v, rows[inside], group, scoring)
+            places = group.batch, slice(None), moved(inside, q)
+            exact[places], allowed[places], lse[places] = result.exact, result.allowed, sums
+
+    exact, allowed = exact.swapaxes(1, 2), allowed.swapaxes(1, 2)
+    if cu_seqlens_q is not None:
+        exact, allowed, lse = exact[0], allowed[0], lse[0]
+    out = Expected(exact, allowed, dtype_name(q.dtype)).stored_as(dtype_name(out_dtype or q.dtype))
     sizes = xp.where(xp.isfinite(lse), abs(lse), 0.0)
     mean = sizes.sum(-1)[..., None] / max(1, len(rows))
     return out, Expected(lse, FLOAT32_TOLERANCE * (1 + sizes + mean), "float32")

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "attention/cpu/task.h"
+#include "attention/cpu/weights.h"
 
 namespace treadle::attention::TREADLE_ISA {
 
@@ -38,11 +39,12 @@ class FewRows {
     const CpuTile& tile = task_.tile;
     for (int first_key = tile.key_begin; first_key < tile.key_end; first_key += key_tile) {
       const int keys = std::min(key_tile, tile.key_end - first_key);
+      const KeyRange range{first_key, first_key + keys};
+      if (task_.has_score_options && task_.visible(0, tile.rows, range).empty()) continue;
       for_each_block(task_.keys, first_key, keys,
                      [&](int block, const auto& key_rows) { score(block, key_rows, keys); });
       for (int block = 0; block < blocks_; ++block) {
-        shrink_[block] = softmaxes[block].update(scores_[block], 1, ceil_div(keys, keys_per_vector),
-                                                 first_key, task_.scale);
+        shrink_[block] = weigh(task_, block * rows, softmaxes[block], scores_[block], 1, range);
       }
       for_each_block(task_.values, first_key, keys, [&](int block, const auto& value_rows) {
         add_values<widest>(block, value_rows, keys, 0);

@@ -7,8 +7,10 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
 #include "attention/cpu/task.h"
+#include "attention/cpu/weights.h"
 
 namespace treadle::attention::TREADLE_ISA {
 
@@ -51,7 +53,7 @@ class ManyRows {
         queries_(row_vectors_ * head_dim_),
         sums_(row_vectors_ * value_dim_),
         scores_(int64_t{panel_vectors} * key_tile),
-        keys_(key_tile * stride_),
+        keys_((key_tile + strip) * stride_),
         values_(key_tile * stride_) {}
 
   void run() {
@@ -59,26 +61,18 @@ class ManyRows {
     for (int vector = 0; vector < row_vectors_; ++vector) start(vector);
     std::fill_n(sums_.data(), row_vectors_ * value_dim_, Vec{});
 
+    // Key tiles end at multiples of their size, so a panel's do not depend on its neighbours.
     const CpuTile& tile = task_.tile;
-    for (int first_key = tile.key_begin; first_key < tile.key_end; first_key += key_tile) {
-      stage(first_key, std::min(key_tile, tile.key_end - first_key));
-      for (int vector = 0; vector < row_vectors_; vector += panel_vectors) {
-        const int last_row = std::min(vector * lanes + panel_rows, tile.rows) - 1;
-        const int keys = std::min(key_tile, task_.key_end(last_row) - first_key);
-        if (keys <= 0) continue;
-        switch (panel_width(vector)) {
-          case 1: attend<1>(vector, first_key, keys); break;
-          case 2: attend<2>(vector, first_key, keys); break;
-          default: attend<panel_vectors>(vector, first_key, keys);
-        }
-      }
+    for (KeyRange keys{tile.key_begin, 0}; keys.begin < tile.key_end; keys.begin = keys.end) {
+      keys.end = std::min(round_up(keys.begin + 1, key_tile), tile.key_end);
+      attend_all(keys);
     }
 
     for (int vector = 0; vector < row_vectors_; ++vector) finish(vector);
   }
 
  private:
-  static constexpr int key_tile = 128;
+  static constexpr int key_tile = longest_key_tile;
 
   // An odd number of cache lines, so that a column of staged values spreads over all of L1's sets.
   static int64_t padded(int64_t floats) {
@@ -97,29 +91,48 @@ class ManyRows {
     return memory.data() + (vector - within) * channels + within;
   }
 
-  // One panel meets one tile of keys.
+  // Every panel meets what it sees of one tile of keys.
+  void attend_all(KeyRange keys) {
+    bool is_staged = false;
+    for (int vector = 0; vector < row_vectors_; vector += panel_vectors) {
+      const int end_row = std::min(vector * lanes + panel_rows, task_.tile.rows);
+      const KeyRange visible = task_.visible(vector * lanes, end_row, keys);
+      if (visible.empty()) continue;
+      if (!std::exchange(is_staged, true)) stage(keys.begin, keys.count());
+      const int64_t skipped = (visible.begin - keys.begin) * stride_;
+      switch (panel_width(vector)) {
+        case 1: attend<1>(vector, visible, skipped); break;
+        case 2: attend<2>(vector, visible, skipped); break;
+        default: attend<panel_vectors>(vector, visible, skipped);
+      }
+    }
+  }
+
+  // One panel meets keys that lie `skipped` floats into those staged.
   template <int vectors>
-  void attend(int vector, int first_key, int keys) {
+  void attend(int vector, KeyRange range, int64_t skipped) {
     // scores = k * q
+    const int keys = range.count();
     const Vec* queries = column(queries_, head_dim_, vector);
     for (int key = 0; key < keys; key += strip) {
       prefetch();
       Vec* scores = &scores_[int64_t{key} * vectors];
-      multiply_strip<vectors>(&keys_[key * stride_], stride_, 1, queries, task_.problem.head_dim,
-                              [&](int i, int v, Vec score)
-                                  TREADLE_INLINE_LAMBDA { scores[i * vectors + v] = score; });
+      multiply_strip<vectors>(
+          &keys_[skipped + key * stride_], stride_, 1, queries, task_.problem.head_dim,
+          [&](int i, int v, Vec score) TREADLE_INLINE_LAMBDA { scores[i * vectors + v] = score; });
     }
 
     Vec shrink[vectors];
     for (int v = 0; v < vectors; ++v) {
-      shrink[v] = softmaxes_[vector + v].update(&scores_[v], vectors, keys, first_key, task_.scale);
+      shrink[v] =
+          weigh(task_, (vector + v) * lanes, softmaxes_[vector + v], &scores_[v], vectors, range);
     }
 
     // sums = shrink * sums + v * weights
     for (int channel = 0; channel < task_.problem.value_dim; channel += strip) {
       prefetch();
       Vec* sums = column(sums_, value_dim_, vector) + int64_t{channel} * vectors;
-      multiply_strip<vectors>(&values_[channel], 1, stride_, scores_.data(), keys,
+      multiply_strip<vectors>(&values_[skipped + channel], 1, stride_, scores_.data(), keys,
                               [&](int i, int v, Vec added) TREADLE_INLINE_LAMBDA {
                                 sums[i * vectors + v] =
                                     fma(sums[i * vectors + v], shrink[v], added);
@@ -130,7 +143,8 @@ class ManyRows {
   void stage(int first_key, int keys) {
     task_.keys.stage(first_key, keys, keys_.data(), stride_);
     task_.values.stage(first_key, keys, values_.data(), stride_);
-    std::fill(&keys_[keys * stride_], &keys_[round_up(keys, strip) * stride_], 0.0F);
+    std::fill(&keys_[keys * stride_], &keys_[(keys + strip - 1) * stride_],
+              0.0F);  // for a last strip
     next_prefetch_ = first_key + keys;
     prefetch_end_ = std::min(next_prefetch_ + key_tile, task_.tile.key_end);
   }

@@ -22,23 +22,27 @@ constexpr double cost_of(int64_t rows, int keys) {
   return (static_cast<double>(rows) + 8) * (keys + 16.0);
 }
 
+// A sequence whose heads are folded into rows.
 struct Folded {
   int index;
   int group_size;
   int64_t rows;
   Band band;
 
-  Folded(const Problem& problem, int index)
+  Folded(const Problem& problem, int index) : Folded(problem, index, problem.sequence(index)) {}
+
+  Folded(const Problem& problem, int index, const Sequence& sequence)
       : index(index),
         group_size(problem.group_size()),
-        rows(int64_t{problem.queries.of(index).count} * group_size),
-        band(Band::of(problem.masking, problem.queries.of(index).count,
-                      problem.keys.of(index).count)) {}
+        rows(int64_t{sequence.queries.count} * group_size),
+        band(sequence.band) {}
 
+  int key_begin(int64_t row) const { return band.key_begin(static_cast<int>(row / group_size)); }
   int key_end(int64_t row) const { return band.key_end(static_cast<int>(row / group_size)); }
+  int keys(int64_t row) const { return key_end(row) - key_begin(row); }
 
   // Of the rows before this one.
-  double cost(int64_t row) const { return row > 0 ? cost_of(row, key_end(row / 2)) : 0; }
+  double cost(int64_t row) const { return row > 0 ? cost_of(row, keys(row / 2)) : 0; }
 };
 
 // Of one KV head.
@@ -53,19 +57,21 @@ double total_cost(const Problem& problem) {
 
 void divide_keys(const Folded& sequence, CpuSchedule& schedule) {
   const auto rows = static_cast<int>(sequence.rows);
-  const int keys = sequence.key_end(rows - 1);
+  const int begin = sequence.key_begin(0);
+  const int keys = sequence.key_end(rows - 1) - begin;
   const int least_keys = std::max(least_part_keys, least_part_keys_per_row * rows);
   const int parts = std::min(keys / least_keys, most_parts);
   if (parts <= 1) {
-    schedule.tiles.push_back({.sequence = sequence.index, .rows = rows, .key_end = keys});
+    schedule.tiles.push_back(
+        {.sequence = sequence.index, .rows = rows, .key_begin = begin, .key_end = begin + keys});
     return;
   }
   schedule.splits.push_back({sequence.index, rows, parts, schedule.partials});
   for (int64_t part = 0; part < parts; ++part) {
     schedule.tiles.push_back({.sequence = sequence.index,
                               .rows = rows,
-                              .key_begin = static_cast<int>(keys * part / parts),
-                              .key_end = static_cast<int>(keys * (part + 1) / parts),
+                              .key_begin = begin + static_cast<int>(keys * part / parts),
+                              .key_end = begin + static_cast<int>(keys * (part + 1) / parts),
                               .first_partial = schedule.partials});
     schedule.partials += rows;
   }
@@ -98,11 +104,11 @@ CpuSchedule schedule_for_cpu(const Problem& problem, int panel_rows, int threads
       continue;
     }
     for (int64_t end = sequence.rows; end > 0;) {
-      const int keys = sequence.key_end(end - 1);
-      const double wanted = share * cost_left / cost_of(panel_rows, keys);
+      const double wanted = share * cost_left / cost_of(panel_rows, sequence.keys(end - 1));
       const auto panels = static_cast<int64_t>(std::clamp(wanted, 1.0, most_panels));
       const int64_t first = std::max<int64_t>(0, ceil_div(end, panel_rows) - panels) * panel_rows;
-      schedule.tiles.push_back({index, first, static_cast<int>(end - first), 0, keys});
+      schedule.tiles.push_back({index, first, static_cast<int>(end - first),
+                                sequence.key_begin(first), sequence.key_end(end - 1)});
       cost_left -= sequence.cost(end) - sequence.cost(first);
       end = first;
     }

@@ -16,14 +16,18 @@ using namespace cpu;
 
 // scale * log2(e) as two factors: one of at most 1, with the sign, for the queries, and one of at
 // least 1 for differences from a row's maximum. So no scale makes a score overflow, and a hidden
-// score stays -inf under a scale that is zero or negative.
+// score stays -inf under a scale that is zero or negative. Score options need scaled scores,
+// so with them the queries take the scale itself.
 struct Scale {
   float of_differences;
   float of_queries;
 
-  explicit Scale(float scale)
-      : of_differences(std::max(1.0F, std::abs(scale * std::numbers::log2e_v<float>))),
-        of_queries(scale * std::numbers::log2e_v<float> / of_differences) {}
+  explicit Scale(const Problem& problem)
+      : of_differences(std::numbers::log2e_v<float>), of_queries(problem.scale) {
+    if (problem.scores.any()) return;
+    of_differences = std::max(1.0F, std::abs(problem.scale * std::numbers::log2e_v<float>));
+    of_queries = problem.scale * std::numbers::log2e_v<float> / of_differences;
+  }
 
   // The weight of a score that lies `difference` from the maximum. The subtraction comes first,
   // since fusing it with the multiplication would leave a residue at huge scores.
@@ -31,30 +35,39 @@ struct Scale {
     return exp2_bounded(difference * of_differences);
   }
 
-  float log_sum(float maximum, float sum) const {
-    return static_cast<float>(std::numbers::ln2 * of_differences * maximum + std::log(sum));
+  // A score as the formula has it.
+  float natural(float score) const {
+    return static_cast<float>(std::numbers::ln2 * of_differences * score);
   }
 };
 
-// All that happens to the scores of one vector's rows before the softmax.
-class Scoring {
+// The bands of one vector's rows.
+class LaneBands {
  public:
-  Scoring() = default;
+  LaneBands() = default;
 
-  // `query_of(lane)` must give its least query at lane 0.
+  // `query_of(lane)` must give its least query at the first lane and its greatest at the last.
   template <class QueryOf>
-  Scoring(const Band& band, const QueryOf& query_of) {
-    for (int lane = 0; lane < lanes; ++lane) key_ends_[lane] = band.key_end(query_of(lane));
+  LaneBands(const Band& band, const QueryOf& query_of) {
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int query = query_of(lane);
+      key_begins_[lane] = band.key_begin(query);
+      key_ends_[lane] = band.key_end(query);
+    }
   }
 
-  // The scores of earlier keys need no `apply`.
+  // The scores of the keys between these need no `apply`.
+  int plain_key_begin() const { return key_begins_[lanes - 1]; }
   int plain_key_end() const { return key_ends_[0]; }
 
   TREADLE_INLINE Vec apply(Vec scores, Ints keys) const {
-    return keys < key_ends_ ? scores : splat(-std::numeric_limits<float>::infinity());
+    return (keys >= key_begins_) & (keys < key_ends_)
+               ? scores
+               : splat(-std::numeric_limits<float>::infinity());
   }
 
  private:
+  Ints key_begins_{};
   Ints key_ends_{};
 };
 
@@ -73,7 +86,7 @@ template <int rows>
 struct Softmax {
   static constexpr int keys_per_vector = lanes / rows;
 
-  Scoring scoring;
+  LaneBands bands;
   Vec maximum = splat(std::numeric_limits<float>::lowest());  // finite, so that -inf - it is no NaN
   Vec sum{};
 
@@ -81,10 +94,14 @@ struct Softmax {
   // which sums over earlier keys shrink.
   Vec update(Vec* scores, int64_t stride, int count, int first_key, const Scale scale) {
     const Ints lane_keys = lane_indices() / rows + first_key;
-    const int plain = std::max(0, scoring.plain_key_end() - first_key) / keys_per_vector;
-    for (int at = plain; at < count; ++at) {
-      scores[at * stride] = scoring.apply(scores[at * stride], lane_keys + at * keys_per_vector);
-    }
+    const auto mask = [&](int begin, int end) {
+      for (int at = begin; at < end; ++at) {
+        scores[at * stride] = bands.apply(scores[at * stride], lane_keys + at * keys_per_vector);
+      }
+    };
+    mask(0, std::min(ceil_div(std::max(0, bands.plain_key_begin() - first_key), keys_per_vector),
+                     count));
+    mask(std::max(0, bands.plain_key_end() - first_key) / keys_per_vector, count);
 
     const Vec top = fold<rows>(max(largest(scores, stride, count), maximum), max);
     Vec added{};

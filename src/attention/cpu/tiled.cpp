@@ -1,12 +1,12 @@
 // Attention on the CPU: schedules the tiles, runs them, and merges split keys.
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "attention/cpu/few_rows.h"
 #include "attention/cpu/many_rows.h"
 #include "attention/cpu/schedule.h"
 #include "attention/cpu/task.h"
-#include "attention/options.h"
 #include "cpu/kernel_rows.h"
 #include "cpu/threads.h"
 
@@ -43,18 +43,16 @@ void merge(const Problem& problem, const CpuSplit& split, int kv_head, const Par
   }
 }
 
-// The rows of a packed batch that belong to no sequence.
-void clear_rows(const Problem& problem, int begin, int end) {
+// For rows that belong to no sequence.
+void clear_rows(const Problem& problem, int batch, int begin, int end) {
+  static constexpr std::array<float, max_head_dim> zeros{};
   for (int row = begin; row < end; ++row) {
-    std::array<float, max_head_dim> sums{};
     for (int head = 0; head < problem.heads; ++head) {
-      write_result(problem, 0, row, head, sums.data(), 0, 0);
+      write_floats(problem.out_dtype, address_in(problem.out, problem.out_dtype, batch, row, head),
+                   problem.out.channel_stride, problem.value_dim, zeros.data());
+      if (problem.lse.data != nullptr) *problem.lse.at<float>(batch, row, head) = -INFINITY;
     }
   }
-}
-
-const char* refuse(const Problem& problem, const Device& /*device*/) {
-  return refuse_options_but(problem, {});
 }
 
 void run(const Problem& problem, const Launch& launch) {
@@ -79,13 +77,20 @@ void run(const Problem& problem, const Launch& launch) {
                      merge(problem, split, kv_head, parts);
                    });
 
+  if (problem.q_lengths) {
+    parallel_for(threads, problem.batch, [&](int64_t index) {
+      const Sequence sequence = problem.sequence(static_cast<int>(index));
+      const int end = sequence.queries.first + sequence.queries.count;
+      clear_rows(problem, static_cast<int>(index), end, end + sequence.padding);
+    });
+  }
   if (!problem.packed) return;
-  clear_rows(problem, 0, problem.queries.offset(0));
-  clear_rows(problem, problem.queries.offset(problem.batch), problem.queries.rows);
+  clear_rows(problem, 0, 0, problem.queries.offset(0));
+  clear_rows(problem, 0, problem.queries.offset(problem.batch), problem.queries.rows);
 }
 
 }  // namespace
 
-TREADLE_DEFINE_CPU_ROW(tiled, .refuse = refuse, .run = run);
+TREADLE_DEFINE_CPU_ROW(tiled, .run = run);
 
 }  // namespace treadle::attention::TREADLE_ISA

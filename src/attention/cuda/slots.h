@@ -10,10 +10,13 @@ namespace treadle::attention {
 
 // Neighbouring queries of one sequence, and that sequence's keys.
 struct QueryTile {
-  int batch = 0;  // along the tensors' batch axis
+  int batch = 0;  // the sequence, which also indexes the tensors' batch axis
   Rows queries;   // perhaps none
   Rows keys;
-  Band band{};  // counts from the first of `queries` and of `keys`
+  Band band{};          // counts from the first of `queries` and of `keys`
+  int live = 0;         // how many of `queries` belong to the sequence; the others are padding
+  int first_query = 0;  // the place of the first of `queries` in the sequence
+  int diagonal = 0;     // the sequence's
 };
 
 // A packed batch's rows are cut into spans: those before the first offset, each sequence, and those
@@ -34,7 +37,7 @@ class Slots {
     if (problem_.packed) return packed_tile(static_cast<int>(slot));
     const int tiles = ceil_div(problem_.queries.rows, tile_rows);
     return tile_of(static_cast<int>(slot / tiles), {0, problem_.queries.rows},
-                   {0, problem_.keys.rows}, static_cast<int>(slot % tiles));
+                   static_cast<int>(slot % tiles));
   }
 
  private:
@@ -62,18 +65,25 @@ class Slots {
       }
     }
     const Rows queries{first_row(span), first_row(span + 1) - first_row(span)};
-    const bool is_sequence = span > 0 && span <= problem_.batch;
-    const Rows keys = is_sequence ? problem_.keys.of(span - 1) : Rows{};
-    return tile_of(0, queries, keys, slot - first_slot(span));
+    return tile_of(span - 1, queries, slot - first_slot(span));
   }
 
-  TREADLE_HOST_DEVICE constexpr QueryTile tile_of(int batch, Rows queries, Rows keys,
-                                                  int tile) const {
-    if (queries.count <= 0 || tile >= ceil_div(queries.count, tile_rows)) return {};
-    const int before = tile * tile_rows;
-    const Band band = Band::of(problem_.masking, queries.count, keys.count).from(before);
-    return {
-        batch, {queries.first + before, std::min(queries.count - before, tile_rows)}, keys, band};
+  // The spans before and after a packed batch's sequences have the indices -1 and batch.
+  TREADLE_HOST_DEVICE constexpr QueryTile tile_of(int index, Rows span, int number) const {
+    QueryTile tile;
+    if (span.count <= 0 || number >= ceil_div(span.count, tile_rows)) return tile;
+    const int before = number * tile_rows;
+    tile.queries = {span.first + before, std::min(span.count - before, tile_rows)};
+    if (index < 0 || index >= problem_.batch) return tile;
+
+    const Sequence sequence = problem_.sequence(index);
+    tile.batch = index;
+    tile.keys = sequence.keys;
+    tile.band = sequence.band.from(before);
+    tile.live = std::min(std::max(sequence.queries.count - before, 0), tile.queries.count);
+    tile.first_query = before;
+    tile.diagonal = sequence.diagonal;
+    return tile;
   }
 
   const Problem& problem_;  // NOLINT(*-avoid-const-or-ref-data-members)

@@ -1,6 +1,6 @@
-// Attention on any GPU, for any dtype, head size and strides. A block takes a tile of one head's
-// queries and walks their keys a tile at a time, with an online softmax. Both products are float32
-// multiply-adds in registers, fed from two square tiles of shared memory.
+// Attention on any GPU, for any dtype, head size, strides and options. A block takes a tile of one
+// head's queries and walks their keys a tile at a time, with an online softmax. Both products are
+// float32 multiply-adds in registers, fed from two square tiles of shared memory.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -8,7 +8,6 @@
 
 #include "attention/cuda/slots.h"
 #include "attention/kernels.h"
-#include "attention/options.h"
 #include "cuda/element.cuh"
 #include "cuda/launch.cuh"
 
@@ -47,6 +46,7 @@ struct Params {
 
   // scale = sign * magnitude. The magnitude is positive, and is applied after the row's maximum has
   // been subtracted, so no scale overflows a score and huge scores leave no rounding residue.
+  // Score options need scaled scores, so with them `sign` is all of the scale.
   float sign;
   float magnitude;
 
@@ -166,6 +166,43 @@ struct Softmax {
   }
 };
 
+// Calls `change(value, query, key)` for this thread's scores or weights that `band` shows. They lie
+// in shared memory, so that this loop need not be unrolled and costs plain calls no registers.
+template <class Change>
+__device__ void change_visible(Tile& values, const QueryTile& tile, int first_key,
+                               const Change& change) {
+#pragma unroll 1
+  for (int at = 0; at < patch * patch; ++at) {
+    const int row = own_row(at / patch);
+    const int key = first_key + own_key(at % patch);
+    if (row < tile.live && key >= tile.band.key_begin(row) && key < tile.band.key_end(row)) {
+      change(element(values, row, key - first_key), tile.first_query + row, key);
+    }
+  }
+}
+
+// Whether a block mask shows any score of a tile. Each thread looks at one patch.
+__device__ bool shows_any(const BlockMask& mask, const QueryTile& tile, int head, int first_key,
+                          int keys) {
+  const int query = tile.first_query + own_row(0);
+  const int query_end = min(query + patch, tile.first_query + tile.live);
+  const int key = first_key + member() * patch;
+  const int key_end = min(key + patch, keys);
+  return __syncthreads_or(query < query_end && key < key_end &&
+                          mask.coverage(tile.batch, head, query, query_end, key, key_end) !=
+                              Coverage::none) != 0;
+}
+
+__device__ void store(const View& view, DType dtype, int64_t index, float value) {
+  if (dtype == DType::float16) {
+    static_cast<cuda::Float16*>(view.data)[index] = static_cast<cuda::Float16>(value);
+  } else if (dtype == DType::bfloat16) {
+    static_cast<cuda::BFloat16*>(view.data)[index] = static_cast<cuda::BFloat16>(value);
+  } else {
+    static_cast<float*>(view.data)[index] = value;
+  }
+}
+
 template <class Element>
 __device__ void attend(const Params& params, const QueryTile& tile, int head, int first_channel) {
   __shared__ Tile left;   // queries, then weights
@@ -173,8 +210,9 @@ __device__ void attend(const Params& params, const QueryTile& tile, int head, in
 
   const Problem& problem = params.problem;
   const int kv_head = head / problem.group_size();
-  const int queries = tile.queries.count;
-  const int keys = tile.band.key_end(queries - 1);
+  const ScoreOptions& options = problem.scores;
+  const int queries = tile.live;
+  const int keys = queries > 0 ? tile.band.key_end(queries - 1) : 0;
   const auto source = [&](const View& view, int first_row, int at_head, int rows, int channels) {
     return Source<Element>{view, view.at<Element>(tile.batch, first_row, at_head), rows, channels};
   };
@@ -185,7 +223,9 @@ __device__ void attend(const Params& params, const QueryTile& tile, int head, in
 
   Softmax softmax[patch];
   Patch sums[slab_tiles]{};
-  for (int first_key = 0; first_key < keys; first_key += side) {
+  for (int first_key = tile.band.key_begin(0); first_key < keys; first_key += side) {
+    if (options.block_mask && !shows_any(options.block_mask, tile, head, first_key, keys)) continue;
+
     // scores = q k^T
     Patch scores{};
     for (int channel = 0; channel < q.channels; channel += side) {
@@ -196,15 +236,29 @@ __device__ void attend(const Params& params, const QueryTile& tile, int head, in
       if (has_rows) add_scores(scores, left, right, min(q.channels - channel, side));
     }
 
-    // weights = softmax(mask(scores))
+    // scores = options(mask(scores))
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < patch; ++i) {
-      const int visible = tile.band.key_end(own_row(i)) - first_key;
+      const int begin = tile.band.key_begin(own_row(i)) - first_key;
+      const int end = own_row(i) < queries ? tile.band.key_end(own_row(i)) - first_key : 0;
 #pragma unroll
       for (int j = 0; j < patch; ++j) {
-        scores[i][j] = own_key(j) < visible ? params.sign * scores[i][j] : -INFINITY;
+        const bool visible = own_key(j) >= begin && own_key(j) < end;
+        element(left, own_row(i), own_key(j)) = visible ? params.sign * scores[i][j] : -INFINITY;
       }
+    }
+    if (options.any()) {
+      change_visible(left, tile, first_key, [&](float& score, int query, int key) {
+        score = options.apply(score, tile.batch, head, query, key, tile.diagonal);
+      });
+    }
+
+    // weights = dropout(softmax(scores))
+#pragma unroll
+    for (int i = 0; i < patch; ++i) {
+#pragma unroll
+      for (int j = 0; j < patch; ++j) scores[i][j] = element(left, own_row(i), own_key(j));
       const float correction = softmax[i].update(scores[i], params.magnitude);
 #pragma unroll
       for (int j = 0; j < patch; ++j) {
@@ -212,6 +266,14 @@ __device__ void attend(const Params& params, const QueryTile& tile, int head, in
 #pragma unroll
         for (Patch& part : sums) part[i][j] *= correction;
       }
+    }
+    if (const Dropout& dropout = options.dropout) {
+      change_visible(left, tile, first_key, [&](float& weight, int query, int key) {
+        if (!dropout.keeps(dropout.seed(), tile.batch, head, query + dropout.q_offset,
+                           key + dropout.k_offset)) {
+          weight = 0;
+        }
+      });
     }
 
     // sums += weights v
@@ -230,31 +292,30 @@ __device__ void attend(const Params& params, const QueryTile& tile, int head, in
 #pragma unroll
   for (int i = 0; i < patch; ++i) {
     const float sum = softmax[i].sum();
-    if (own_row(i) >= queries) continue;
+    if (own_row(i) >= tile.queries.count) continue;
+    const RowTotal total(softmax[i].maximum * params.magnitude, sum,
+                         own_row(i) < queries ? problem.sink(tile.batch, head) : -INFINITY);
+    const float factor = total.factor * options.dropout.factor;
     const int row = tile.queries.first + own_row(i);
-    Element* out = problem.out.at<Element>(tile.batch, row, head);
+    const int64_t out = problem.out.index(tile.batch, row, head);
 #pragma unroll
     for (int at = 0; at < slab_tiles * patch; ++at) {
       const int channel = first_channel + at / patch * side + own_channel(at % patch);
       if (channel >= v.channels) break;
-      const float mean = sum == 0 ? 0 : sums[at / patch][i][at % patch] / sum;
-      out[channel * problem.out.channel_stride] = static_cast<Element>(mean);
+      store(problem.out, problem.out_dtype, out + channel * problem.out.channel_stride,
+            sum == 0 ? 0 : sums[at / patch][i][at % patch] * factor);
     }
     if (problem.lse.data != nullptr && first_channel == 0 && member() == 0) {
-      *problem.lse.at<float>(tile.batch, row, head) =
-          softmax[i].maximum * params.magnitude + logf(sum);
+      *problem.lse.at<float>(tile.batch, row, head) = total.lse;
     }
   }
 }
 
-// The grid shares out the entries, since a bad one may belong to no tile.
-__device__ void check_offsets(const RowLayout& layout, int batch, cuda::Fault* fault) {
-  for (int index = blockIdx.x * threads + threadIdx.x; index <= batch;
+// The grid shares out the sequences, since a bad one may have no tile.
+__device__ void check_sequences(const Problem& problem, cuda::Fault* flag) {
+  for (int index = blockIdx.x * threads + threadIdx.x; index < problem.batch;
        index += gridDim.x * threads) {
-    const int least = index == 0 ? 0 : layout.offset(index - 1);
-    if (layout.offset(index) < least || layout.offset(index) > layout.rows) {
-      *fault = cuda::Fault::bad_offsets;
-    }
+    if (const Fault fault = problem.sequence(index).fault; fault != Fault::none) *flag = fault;
   }
 }
 
@@ -262,10 +323,7 @@ __device__ void check_offsets(const RowLayout& layout, int batch, cuda::Fault* f
 template <class Element>
 __global__ void __launch_bounds__(threads, 2) tiled(const __grid_constant__ Params params) {
   const Problem& problem = params.problem;
-  if (problem.packed) {
-    check_offsets(problem.queries, problem.batch, params.fault);
-    check_offsets(problem.keys, problem.batch, params.fault);
-  }
+  check_sequences(problem, params.fault);
 
   // Neighbouring blocks share their keys, and under a causal mask the longest start first.
   const int64_t job = params.first_job + blockIdx.x;
@@ -274,10 +332,6 @@ __global__ void __launch_bounds__(threads, 2) tiled(const __grid_constant__ Para
   const auto head_and_slab = static_cast<uint32_t>(job / params.slots);
   attend<Element>(params, tile, static_cast<int>(head_and_slab / params.slabs),
                   static_cast<int>(head_and_slab % params.slabs) * slab_channels);
-}
-
-const char* refuse(const Problem& problem, const Device& /*device*/) {
-  return refuse_options_but(problem, {});
 }
 
 void prepare() {
@@ -294,6 +348,10 @@ void run(const Problem& problem, const Launch& launch) {
                 .sign = is_flat ? 0 : std::copysign(1.0F, problem.scale),
                 .magnitude = is_flat ? 1 : std::abs(problem.scale),
                 .fault = cuda::context_of(launch).fault_flag()};
+  if (problem.scores.any()) {
+    params.sign = problem.scale;
+    params.magnitude = 1;
+  }
   const int64_t jobs = params.slots * params.slabs * problem.heads;
   for (; params.first_job < jobs; params.first_job += max_blocks) {
     const int64_t blocks = std::min(jobs - params.first_job, max_blocks);
@@ -307,6 +365,6 @@ void run(const Problem& problem, const Launch& launch) {
 }  // namespace
 
 constinit const Kernel<Problem> cuda_tiled{
-    .name = "cuda_tiled", .target = Target::cuda, .refuse = refuse, .prepare = prepare, .run = run};
+    .name = "cuda_tiled", .target = Target::cuda, .prepare = prepare, .run = run};
 
 }  // namespace treadle::attention

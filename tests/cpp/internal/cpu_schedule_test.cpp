@@ -26,8 +26,9 @@ Problem dense(int queries, int keys, int heads, int kv_heads, Masking masking) {
 // Of the keys that a row of a dense problem sees, how many its tile holds.
 int visible_keys(const Problem& problem, const CpuTile& tile, int64_t row) {
   const Band band = Band::of(problem.masking, problem.queries.rows, problem.keys.rows);
-  const int end = band.key_end(static_cast<int>(row / problem.group_size()));
-  return std::max(0, std::min(end, tile.key_end) - tile.key_begin);
+  const auto query = static_cast<int>(row / problem.group_size());
+  return std::max(0, std::min(band.key_end(query), tile.key_end) -
+                         std::max(band.key_begin(query), tile.key_begin));
 }
 
 void expect_every_score_once(const Problem& problem, int threads) {
@@ -45,7 +46,8 @@ void expect_every_score_once(const Problem& problem, int threads) {
 
 TEST(CpuSchedule, CoversEveryScoreOnce) {
   for (const Masking masking :
-       {Masking{}, Masking{.right = 0}, Masking{.right = 0, .top_left = true}}) {
+       {Masking{}, Masking{.right = 0}, Masking{.right = 0, .top_left = true},
+        Masking{.left = 2000, .right = 30}}) {
     for (const int queries : {1, 21, 22, 48, 777, 3000}) {
       for (const int keys : {0, 1, 777, 1024, 50'000}) {
         for (const int threads : {1, 2, 16, 200}) {

@@ -26,7 +26,7 @@ std::vector<std::vector<Sight>> sights_of(const Problem& problem) {
     const QueryTile tile = slots[slot];
     EXPECT_LE(tile.queries.count, tile_rows);
     for (int row = 0; row < tile.queries.count; ++row) {
-      sights.at(tile.batch * queries + tile.queries.first + row)
+      sights.at((problem.packed ? 0 : tile.batch * queries) + tile.queries.first + row)
           .emplace_back(tile.keys.first, tile.band.key_end(row));
     }
   }
