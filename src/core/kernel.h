@@ -21,6 +21,10 @@ struct Kernel {
   // Why it cannot serve the problem, as a literal, or null if it can. Optional.
   const char* (*refuse)(const Problem&, const Device&) = nullptr;
 
+  // False where a later kernel is faster. It then runs only if forced, or if none other can.
+  // Optional.
+  bool (*suits)(const Problem&, const Device&) = nullptr;
+
   // Bytes of workspace, which must not shrink when a size grows. Optional.
   size_t (*workspace)(const Problem&, const Device&) = nullptr;
 
@@ -54,7 +58,7 @@ const Kernel<Problem>& find_kernel(KernelTable<Problem> table, std::string_view 
   fail(TREADLE_INVALID_VALUE, "there is no kernel named '", name, "'; this build has ", known);
 }
 
-// The kernel named `forced`, or if that is null the first that accepts the problem.
+// The kernel named `forced`, or if that is null the first that accepts and suits the problem.
 template <class Problem>
 const Kernel<Problem>& select_kernel(KernelTable<Problem> table, const Problem& problem,
                                      const Device& device, const char* forced) {
@@ -64,9 +68,13 @@ const Kernel<Problem>& select_kernel(KernelTable<Problem> table, const Problem& 
     if (reason != nullptr) fail(TREADLE_UNSUPPORTED, "kernel ", forced, " ", reason);
     return kernel;
   }
+  const Kernel<Problem>* passed_over = nullptr;
   for (const Kernel<Problem>* kernel : table) {
-    if (kernel->refusal(problem, device) == nullptr) return *kernel;
+    if (kernel->refusal(problem, device) != nullptr) continue;
+    if (kernel->suits == nullptr || kernel->suits(problem, device)) return *kernel;
+    if (passed_over == nullptr) passed_over = kernel;
   }
+  if (passed_over != nullptr) return *passed_over;
   std::string reasons;
   for (const Kernel<Problem>* kernel : table) {
     if (device.refuse(kernel->target) != nullptr) continue;

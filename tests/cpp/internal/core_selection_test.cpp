@@ -31,6 +31,8 @@ const char* refuse_large(const Toy& toy, const Device& /*device*/) {
   return toy.size > 100 ? "takes at most 100" : nullptr;
 }
 
+bool is_not_tenfold(const Toy& toy, const Device& /*device*/) { return toy.size % 10 != 0; }
+
 size_t workspace(const Toy& toy, const Device& /*device*/) { return 8 * toy.size; }
 
 void count_run(const Toy& toy, const Launch& /*launch*/) {
@@ -40,7 +42,11 @@ void count_run(const Toy& toy, const Launch& /*launch*/) {
 
 KernelTable<Toy> toy_kernels() {
   static constexpr std::array<Kernel<Toy>, 6> kernels{{
-      {.name = "sm90", .target = Target::sm90, .refuse = refuse_odd, .workspace = workspace},
+      {.name = "sm90",
+       .target = Target::sm90,
+       .refuse = refuse_odd,
+       .suits = is_not_tenfold,
+       .workspace = workspace},
       {.name = "cuda", .target = Target::cuda, .refuse = refuse_large},
       {.name = "avx512", .target = Target::avx512},
       {.name = "avx2", .target = Target::avx2, .workspace = workspace, .run = count_run},
@@ -80,6 +86,12 @@ TEST(Selection, TakesTheFirstKernelThatSuitsTheDeviceAndTheProblem) {
   EXPECT_EQ(choice(gpu(90), 3), "cuda");
   EXPECT_EQ(choice(gpu(80), 2), "cuda");
   EXPECT_EQ(choice(gpu(100), 2), "cuda");
+}
+
+TEST(Selection, PassesOverAKernelThatDoesNotSuitUnlessForcedOrAlone) {
+  EXPECT_EQ(choice(gpu(90), 10), "cuda");
+  EXPECT_EQ(choice(gpu(90), 10, "sm90"), "sm90");
+  EXPECT_EQ(choice(gpu(90), 110), "sm90");
 }
 
 TEST(Selection, NeverReplacesAForcedKernel) {
