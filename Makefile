@@ -69,6 +69,7 @@ pack: test-build
 	cp $(TEST_BUILD)/tests/cpp/treadle_*_tests dist/bin
 	strip dist/bin/* dist/python/treadle/*.so
 	cp tools/run_packed.sh dist/run
+	cp tools/sanitize.py dist
 	@du -sh dist
 
 clean:

@@ -6,7 +6,7 @@
 #   run info               the devices and kernels found
 #   run cpp [OPTIONS]      the C++ tests, with GoogleTest's options
 #   run python [OPTIONS]   the Python tests, with pytest's: `-m gpu` picks those that need a GPU
-#   run memcheck [OPTIONS] those GPU tests under compute-sanitizer
+#   run sanitize [TOOL]    every GPU kernel under compute-sanitizer's memcheck; needs CuPy
 #   run bench [OPTIONS]    treadle bench
 set -u
 here=$(cd "$(dirname "$0")" && pwd)
@@ -31,11 +31,10 @@ run_python() (
   cd "$here" && "$python" -m pytest -q --numprocesses auto --maxprocesses 8 "$@"
 )
 
-# Without PyTorch's cache each tensor is an allocation of its own, whose bounds the sanitizer knows.
-run_memcheck() (
-  cd "$here" && PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-    --report-api-errors no "$python" -m pytest -q -m "gpu and not huge" -k "not graph" "$@"
-)
+run_sanitize() {
+  compute-sanitizer --tool "${1:-memcheck}" --error-exitcode 1 --report-api-errors no \
+    "$python" "$here/sanitize.py"
+}
 
 run_all() {
   local step status=0
@@ -47,6 +46,6 @@ run_all() {
 }
 
 case ${1:-all} in
-  all | info | cpp | python | memcheck | bench) "run_${1:-all}" "${@:2}" ;;
+  all | info | cpp | python | sanitize | bench) "run_${1:-all}" "${@:2}" ;;
   *) sed -n '2,/^set/s/^# \?//p' "$0" >&2 && exit 2 ;;
 esac

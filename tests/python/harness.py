@@ -13,7 +13,7 @@ tensors on "cuda". A reference computes wherever its arguments are, so give it t
 The bytes around every `device.output` are checked when the test ends.
 
 Markers: `gpu` is on exactly the tests that need one, and they are skipped without it. `huge` is for
-tests that take gigabytes; run compute-sanitizer on `-m "gpu and not huge"`.
+tests that take gigabytes.
 """
 
 import ctypes

@@ -1,0 +1,79 @@
+"""Runs every GPU kernel on awkward shapes, and compares its results with the CPU's.
+
+This is the program to give compute-sanitizer: each array is an allocation of its own, whose bounds
+the sanitizer knows, and unlike the test suite it starts quickly under it. It needs CuPy.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+import treadle
+
+Call = tuple[str, list[Any], dict[str, Any]]
+
+RANDOM = np.random.default_rng(0)
+TOLERANCE = 4e-3  # of the largest result; a few roundings of float16
+
+
+def normal(*shape: int) -> Any:
+    return RANDOM.standard_normal(shape).astype(np.float16)
+
+
+def attention_calls() -> Iterator[Call]:
+    for size in (24, 64, 128, 256):
+        q, k, v = normal(2, 333, 4, size), normal(2, 271, 2, size), normal(2, 271, 2, size)
+        k[:, 200] *= 20  # outgrows the maxima so far
+        yield "attention", [q, k, v], {}
+        yield "attention", [q, k, v], {"causal": True}
+        offsets = {
+            "cu_seqlens_q": np.array([3, 3, 70, 71, 333], np.int32),
+            "cu_seqlens_k": np.array([0, 9, 9, 140, 271], np.int32),
+        }
+        yield "attention", [q[0], k[0], v[0]], {"causal": True, **offsets}
+    yield "attention", [normal(70, 5, 9, 32) for _ in range(3)], {}  # more tiles than blocks
+
+
+def other_calls() -> Iterator[Call]:
+    for rows, depth, columns in ((1, 64, 72), (67, 33, 5), (130, 136, 72)):
+        yield "matmul", [normal(6, rows, depth), normal(2, depth, columns)], {}
+        yield "linear", [normal(rows, depth), normal(columns, depth), normal(columns)], {}
+    for block in (2, 32, 128, 1024):
+        scales = {"pre": normal(3 * block), "post": normal(3 * block)}
+        yield "hadamard", [normal(7, 3 * block)], {"block": block}
+        yield "hadamard", [normal(7, 3 * block)], {"block": block, **scales}
+    for width in (3, 40, 1032):
+        yield "gated", [normal(7, width), normal(7, width)], {}
+        yield "glu", [normal(7, 2 * width)], {"gate": "even"}
+        yield "glu", [normal(6, width)], {"dim": 0}
+
+
+def to_gpu(value: Any) -> Any:
+    return cupy.asarray(value) if isinstance(value, np.ndarray) else value
+
+
+def main() -> int:
+    cupy.cuda.set_allocator(None)
+    ran, wrong = set(), 0
+    for name, arrays, options in (*attention_calls(), *other_calls()):
+        operation = getattr(treadle, name)
+        expected = operation(*arrays, **options).astype(np.float32)
+        gpu_arrays = [to_gpu(array) for array in arrays]
+        gpu_options = {key: to_gpu(value) for key, value in options.items()}
+        for kernel, refusal in treadle.explain(name, *gpu_arrays, **gpu_options).refusals.items():
+            if refusal is not None:
+                continue
+            result = operation(*gpu_arrays, **gpu_options, kernel=kernel).get()
+            ran.add(f"{name}:{kernel}")
+            if not np.abs(result - expected).max() <= TOLERANCE * np.abs(expected).max():
+                print(f"{kernel} differs from the CPU: {name} {arrays[0].shape} {list(options)}")
+                wrong += 1
+    print("ran", *sorted(ran))
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
