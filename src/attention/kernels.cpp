@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "attention/sm90/rows.h"
 #include "cpu/kernel_rows.h"
 
 namespace treadle::attention {
@@ -11,10 +12,12 @@ TREADLE_DECLARE_CPU_ROWS(tiled)
 KernelTable<Problem> kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-      &sm90_d32,
-      &sm90_d64,
-      &sm90_d128,
-      &sm90_d256,
+      &sm90::d32,
+      &sm90::d64_tall,
+      &sm90::d64,
+      &sm90::d128_tall,
+      &sm90::d128,
+      &sm90::d256,
       &cuda_tiled,
 #endif
       TREADLE_CPU_ROWS(tiled),

@@ -8,7 +8,7 @@ namespace treadle::attention {
 
 KernelTable<Problem> kernels();
 
-// Its rows in a CUDA build.
-extern const Kernel<Problem> sm90_d32, sm90_d64, sm90_d128, sm90_d256, cuda_tiled;
+// The row that serves every call on a GPU.
+extern const Kernel<Problem> cuda_tiled;
 
 }  // namespace treadle::attention

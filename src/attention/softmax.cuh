@@ -41,30 +41,26 @@ using RowValues = float[cuda::rows_per_lane];
 // The running state of a lane's two rows. It works in base 2: `scale` includes log2(e).
 class Softmax {
  public:
+  // Turns a row's first scores into weights. Here and below, `scale` is positive.
+  template <int keys>
+  __device__ __forceinline__ void start(cuda::Sums<keys>& scores, float scale) {
+    // A finite value spares a row with no visible key from inf - inf.
+    for (float& maximum : maxima_) maximum = -FLT_MAX;
+    raise_maxima_and_exponentiate(scores, scale, sums_);
+  }
+
   // Turns scores into weights relative to the new maxima, and gives the factors that make earlier
-  // results so too. `scale` is positive.
-  template <bool is_first, int keys>
+  // results so too.
+  template <int keys>
   __device__ __forceinline__ void update(cuda::Sums<keys>& scores, float scale,
                                          RowValues& corrections) {
-#pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      // Starting from a finite value spares a row with no visible key from inf - inf.
-      const float before = is_first ? -FLT_MAX : maxima_[row];
-      maxima_[row] = fmaxf(before, __fmul_rn(row_maximum(scores, row), scale));
-      if (!is_first) corrections[row] = fast_exp2(before - maxima_[row]);
-    }
-
-    if (__builtin_expect(__any_sync(cuda::all_lanes, is_huge()), 0)) {
-#pragma unroll
-      for (float& score : scores.values) score = __fmul_rn(score, scale);
-      scale = 1;
-    }
-
+    const RowValues before{maxima_[0], maxima_[1]};
     RowValues sums;
-    exponentiate(scores, scale, sums);
+    raise_maxima_and_exponentiate(scores, scale, sums);
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      sums_[row] = is_first ? sums[row] : fmaf(sums_[row], corrections[row], sums[row]);
+      corrections[row] = fast_exp2(before[row] - maxima_[row]);
+      sums_[row] = fmaf(sums_[row], corrections[row], sums[row]);
     }
   }
 
@@ -97,6 +93,21 @@ class Softmax {
 
  private:
   template <int keys>
+  __device__ __forceinline__ void raise_maxima_and_exponentiate(cuda::Sums<keys>& scores,
+                                                                float scale, RowValues& sums) {
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      maxima_[row] = fmaxf(maxima_[row], __fmul_rn(row_maximum(scores, row), scale));
+    }
+    if (__builtin_expect(__any_sync(cuda::all_lanes, is_huge()), 0)) {
+#pragma unroll
+      for (float& score : scores.values) score = __fmul_rn(score, scale);
+      scale = 1;
+    }
+    exponentiate(scores, scale, sums);
+  }
+
+  template <int keys>
   __device__ __forceinline__ void exponentiate(cuda::Sums<keys>& scores, float scale,
                                                RowValues& sums) const {
 #pragma unroll
@@ -127,7 +138,7 @@ class Softmax {
     return fmaxf(fabsf(maxima_[0]), fabsf(maxima_[1])) >= 0x1p12F;
   }
 
-  RowValues maxima_;  // of the scaled scores that `update` saw
+  RowValues maxima_;  // of the scaled scores that `start` and `update` saw
   RowValues sums_;    // of this lane's weights; the quad's are joined at the end
 };
 

@@ -23,6 +23,7 @@ struct Shape {
   bool turns = true;
 
   constexpr int query_rows() const { return consumers * wgmma_rows; }
+  constexpr bool is_tall() const { return consumers > 2; }
   constexpr int threads() const { return (1 + consumers) * warpgroup_size; }
 
   // A thread's registers. All start with an even share; then the producer keeps what the consumers
@@ -49,7 +50,7 @@ struct Arguments {
 // by more than the key stages and three tiles.
 class Mailbox {
  public:
-  static constexpr int slots = 8;
+  static constexpr int slots = 16;
   static constexpr int most_key_stages = slots - 4;
   using Position = Cursor<slots>;
 

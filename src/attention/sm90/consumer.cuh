@@ -36,11 +36,8 @@ class Consumer {
       const Tile* last = nullptr;
       int unneeded = 0;
       while (true) {
-        int step = 1;
 #pragma unroll 1
-        for (; step < clear_steps_; ++step) clear_step(step);
-#pragma unroll 1
-        for (; step < steps_; ++step) edge_step(step);
+        for (int step = 1; step < steps_; ++step) middle_step(step);
         last = tile_;
         unneeded = block_steps_ - steps_;
         if (unneeded > 0) break;
@@ -62,7 +59,6 @@ class Consumer {
 
   __device__ __forceinline__ void first_step() {
     Scores scores;
-    RowValues unused;
     take_queries();
     wait_for_keys();
     turns_.take();
@@ -70,59 +66,48 @@ class Consumer {
     turns_.pass();
 
     finish_scores<0>(scores, 0);
-    softmax_.update<true>(scores, arguments_.scale, unused);
+    release_operands(0);
+    softmax_.start(scores, arguments_.scale);
     weights_.round_from(scores);
     out_.clear();
   }
 
-  __device__ __forceinline__ void edge_step(int step) {
-    Scores scores;
-    RowValues corrections;
-    start_both(scores);
-
-    finish_scores<1>(scores, step);
-    softmax_.update<false>(scores, arguments_.scale, corrections);
-    finish_values();
-    weights_.round_from(scores);
-    out_.scale_rows(corrections);
-  }
-
-  // A step that hides no key. It bets that the maxima so far will do, and starts over if not.
-  __device__ __forceinline__ void clear_step(int step) {
+  // Bets that the maxima so far will do, and computes the scores again if they do not.
+  __device__ __forceinline__ void middle_step(int step) {
     Scores scores;
     RowValues sums;
     start_both(scores);
 
-    wait_for_product<1>(scores);
+    finish_scores<1>(scores, step);
     const bool fits = softmax_.try_old_maxima<Element>(scores, arguments_.scale, sums);
     finish_values();
     weights_.round_from(scores);
     pin(weights_);
+
     if (__builtin_expect(all_in_warpgroup(fits, vote_barrier()), 1)) {
       softmax_.accept(sums);
     } else {
       RowValues corrections;
       start_scores(scores);
-      wait_for_product<0>(scores);
-      softmax_.update<false>(scores, arguments_.scale, corrections);
+      finish_scores<0>(scores, step);
+      softmax_.update(scores, arguments_.scale, corrections);
       weights_.round_from(scores);
       out_.scale_rows(corrections);
     }
-    shared_.key_pipeline.release(key_at_);
-    if (!shape.queries_in_registers && step == steps_ - 1) release_queries();
+    release_operands(step);
   }
 
   // The last step of `ending` and the first of the next tile, in one.
   __device__ __forceinline__ void bridging_step(const Tile& ending) {
     Scores scores;
     RowValues factors;
-    RowValues unused;
     take_queries();
     start_both(scores);
     finish_softmax(ending, factors);
 
     finish_scores<1>(scores, 0);
-    softmax_.update<true>(scores, arguments_.scale, unused);
+    release_operands(0);
+    softmax_.start(scores, arguments_.scale);
     finish_values();
     weights_.round_from(scores);
     store_output(ending, factors);
@@ -157,7 +142,7 @@ class Consumer {
     const int end_row = min(first_row + wgmma_rows, tile.queries.count);
     block_steps_ = uniform(tile.exists() ? tile.steps(tile.queries.count, shape.key_rows) : 0);
     steps_ = uniform(first_row < end_row ? tile.steps(end_row, shape.key_rows) : 0);
-    clear_steps_ = uniform(tile.band().key_end(first_row) / unsigned(shape.key_rows));
+    clear_steps_ = uniform(tile.band().key_end(warp_row()) / unsigned(shape.key_rows));
   }
 
   // The named barriers after those of the turns.
@@ -205,9 +190,12 @@ class Consumer {
   template <int later_products>
   __device__ __forceinline__ void finish_scores(Scores& scores, int step) {
     wait_for_product<later_products>(scores);
+    if (step >= clear_steps_) mask(scores, tile_->band(warp_row()), step * shape.key_rows);
+  }
+
+  __device__ __forceinline__ void release_operands(int step) {
     shared_.key_pipeline.release(key_at_);
     if (step == (shape.queries_in_registers ? 0 : steps_ - 1)) release_queries();
-    if (step >= clear_steps_) mask(scores, tile_->band(warp_row()), step * shape.key_rows);
   }
 
   __device__ __forceinline__ void start_values() {
@@ -265,7 +253,7 @@ class Consumer {
   const Tile* tile_;
   int block_steps_;  // none when the work has ended
   int steps_;        // those that this warpgroup needs
-  int clear_steps_;  // those that need no mask
+  int clear_steps_;  // those in which this warp needs no mask
 
   cuda::Operand<Element, shape.head_dim> queries_;
   cuda::Operand<Element, shape.key_rows> weights_;

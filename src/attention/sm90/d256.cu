@@ -1,12 +1,12 @@
-#include "attention/kernels.h"
 #include "attention/sm90/forward.cuh"
+#include "attention/sm90/rows.h"
 
-namespace treadle::attention {
+namespace treadle::attention::sm90 {
 
 struct D256 {
-  static constexpr sm90::Shape shape{
-      .head_dim = 256, .consumers = 2, .key_rows = 64, .staged_output = false};
+  static constexpr Shape shape{
+      .head_dim = 256, .consumers = 2, .key_rows = 64, .staged_output = false, .turns = false};
 };
-constinit const Kernel<Problem> sm90_d256 = sm90::forward_row<D256>("sm90_d256");
+constinit const Kernel<Problem> d256 = forward_row<D256>("sm90_d256");
 
-}  // namespace treadle::attention
+}  // namespace treadle::attention::sm90

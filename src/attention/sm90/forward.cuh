@@ -67,12 +67,17 @@ constexpr Kernel<Problem> forward_row(const char* name) {
           .target = Target::sm90,
           .refuse = [](const Problem& problem,
                        const Device&) { return refuse(problem, Variant::shape.head_dim); },
+          .suits =
+              [](const Problem& problem, const Device& device) {
+                return !Variant::shape.is_tall() ||
+                       tall_tiles_pay(problem, device, Variant::shape.consumers);
+              },
           .workspace = workspace_bytes,
           .prepare =
               [] {
                 constexpr int bytes = sizeof(Shared<Variant::shape>);
                 RowMap::prepare();
-                prepare_queue_kernel();
+                prepare_queue_kernels();
                 cuda::load_kernel(forward_kernel<cuda::Float16, Variant>, bytes);
                 cuda::load_kernel(forward_kernel<cuda::BFloat16, Variant>, bytes);
               },

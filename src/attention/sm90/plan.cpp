@@ -1,6 +1,7 @@
 #include "attention/sm90/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "attention/sm90/queue.h"
@@ -10,7 +11,6 @@ namespace {
 
 using cuda::sm90::RowMap;
 
-constexpr int shortest_tile = 64;
 constexpr int channels_per_chunk = 8;
 
 RowMap::Tensor tensor_of(const Problem& problem, const View& view, int rows, int heads,
@@ -50,14 +50,28 @@ const char* refuse(const Problem& problem, int most_channels) {
     if (const char* reason = RowMap::refuse(*tensor)) return reason;
   }
   const int most_slots = std::numeric_limits<int>::max() / std::max(problem.heads, 1);
-  if (Schedule::most_slots(problem, shortest_tile) > most_slots) {
+  if (Schedule::most_slots(problem, consumer_rows) > most_slots) {
     return "needs fewer than 2^31 tiles of 64 queries";
   }
   return nullptr;
 }
 
+bool tall_tiles_pay(const Problem& problem, const Device& device, int consumers) {
+  const int mean_length = problem.queries.rows / (problem.packed ? std::max(problem.batch, 1) : 1);
+  const int busy_consumers = ceil_div(mean_length, consumer_rows);
+  const int tiles_per_head = ceil_div(busy_consumers, consumers);
+  if (busy_consumers < 0.75 * tiles_per_head * consumers) return false;
+
+  // Under a causal mask the longest tile, twice the mean, must not outlast the rest by much.
+  // Without one, the last round of equal tiles must be nearly full, or one of many.
+  const double rounds =
+      1.0 * problem.batch * problem.heads * tiles_per_head / device.multiprocessors;
+  if (problem.masking != Masking::none) return rounds >= 1.5;
+  return rounds >= 4 || rounds >= 0.85 * std::ceil(rounds);
+}
+
 size_t workspace_bytes(const Problem& problem, const Device& device) {
-  const int64_t slots = Schedule::most_slots(problem, shortest_tile);
+  const int64_t slots = Schedule::most_slots(problem, consumer_rows);
   if (problem.packed) return Queue::bytes(slots);
   return slots * problem.heads > device.multiprocessors ? Queue::bytes(0) : 0;
 }

@@ -19,6 +19,10 @@ struct Tensors {
 // Why a kernel for head sizes up to `most_channels` cannot serve the problem, or null if it can.
 const char* refuse(const Problem& problem, int most_channels);
 
+// Tall tiles read keys less often and hide the softmax better, but leave consumers idle on short
+// sequences, and multiprocessors idle on small problems.
+bool tall_tiles_pay(const Problem& problem, const Device& device, int consumers);
+
 // The same for every kernel, so that it never shrinks when a larger problem gets another one.
 size_t workspace_bytes(const Problem& problem, const Device& device);
 

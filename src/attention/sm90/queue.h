@@ -19,7 +19,7 @@ struct alignas(Slot) Queue {
   static constexpr size_t bytes(int64_t slots) { return sizeof(Queue) + slots * sizeof(Slot); }
 };
 
-void prepare_queue_kernel();
+void prepare_queue_kernels();
 
 // Enqueues a kernel that sets the queue up and checks a packed batch's offsets. It fills at most
 // `capacity` slots.

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <string>
 #include <vector>
 
+#include "attention/kernels.h"
 #include "attention/sm90/schedule.h"
 #include "cuda/sm90/swizzle.h"
 
@@ -114,6 +116,27 @@ TEST(HopperSchedule, QueriesThatSeeNoKeyTakeOneStep) {
   EXPECT_EQ(tile.band().key_end(63), 0);
   EXPECT_EQ(tile.steps(64, 128), 1);
 }
+
+#ifdef TREADLE_WITH_CUDA
+std::string choice(int batch, int tokens, int head_dim, Masking masking) {
+  Problem problem = dense(batch, tokens, tokens, masking);
+  problem.dtype = DType::bfloat16;
+  problem.head_dim = problem.value_dim = head_dim;
+  problem.q = problem.k = problem.v = problem.out = {.row_stride = 512, .channel_stride = 1};
+  const Device hopper{.id = {TREADLE_CUDA, 0}, .compute_capability = 90, .multiprocessors = 132};
+  return select_kernel(kernels(), problem, hopper, nullptr).name;
+}
+
+TEST(HopperChoice, TallTilesNeedLongSequencesAndEnoughOfThem) {
+  EXPECT_EQ(choice(8, 3000, 128, Masking::none), "sm90_d128_tall");
+  EXPECT_EQ(choice(8, 3000, 40, Masking::causal_top_left), "sm90_d64_tall");
+  EXPECT_EQ(choice(1, 3000, 128, Masking::causal_top_left), "sm90_d128");
+  EXPECT_EQ(choice(500, 256, 128, Masking::none), "sm90_d128");
+  EXPECT_EQ(choice(500, 1, 64, Masking::none), "sm90_d64");
+  EXPECT_EQ(choice(22, 192, 128, Masking::none), "sm90_d128_tall");  // one full round
+  EXPECT_EQ(choice(23, 192, 128, Masking::none), "sm90_d128");
+}
+#endif
 
 template <class Tile>
 void expect_conflict_free_permutation() {
