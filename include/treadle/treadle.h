@@ -217,6 +217,20 @@ TREADLE_API treadle_status treadle_attention(treadle_context* context,
                                              const treadle_attention_args* args,
                                              const treadle_launch* launch);
 
+/* The weights that attention applies to its values, after dropout, as `out` [B, H, Sq, Sk] of any
+ * float dtype. `v` and `lse` are null. For a packed batch, Sq and Sk are any sizes that every
+ * sequence fits in. Hidden weights, and those outside a sequence, are 0. */
+typedef treadle_attention_args treadle_attention_probs_args;
+
+TREADLE_API void treadle_attention_probs_args_init(treadle_attention_probs_args* args,
+                                                   size_t struct_size);
+TREADLE_API treadle_status treadle_attention_probs_plan(treadle_context* context,
+                                                        const treadle_attention_probs_args* args,
+                                                        treadle_plan* plan);
+TREADLE_API treadle_status treadle_attention_probs(treadle_context* context,
+                                                   const treadle_attention_probs_args* args,
+                                                   const treadle_launch* launch);
+
 /* ---- Merging attention ----------------------------------------------------------------------- */
 
 #define TREADLE_MAX_PARTS 32

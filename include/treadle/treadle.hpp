@@ -190,6 +190,9 @@ struct AttentionArgs {
   const char* kernel = nullptr;
 };
 
+// For `plan(context, AttentionProbsArgs{args})`.
+struct AttentionProbsArgs : AttentionArgs {};
+
 struct MergeAttentionArgs {
   std::vector<Tensor> outs{}, lses{};
   Tensor out{}, lse{};
@@ -292,6 +295,13 @@ inline auto lower(const AttentionArgs& given, Views& view) {
   call.args.scale = given.scale.value_or(call.args.scale);
   call.args.causal = given.causal ? 1 : 0;
   call.args.align = static_cast<int32_t>(given.align);
+  return call;
+}
+
+inline auto lower(const AttentionProbsArgs& given, Views& view) {
+  Call call(treadle_attention_probs_args_init, treadle_attention_probs_plan,
+            treadle_attention_probs);
+  call.args = lower(static_cast<const AttentionArgs&>(given), view).args;
   return call;
 }
 
@@ -413,6 +423,10 @@ treadle_plan plan(const Context& context, const Args& args) {
 
 inline void attention(const Context& context, const AttentionArgs& args, Launch launch = {}) {
   detail::run(context, args, launch);
+}
+
+inline void attention_probs(const Context& context, const AttentionArgs& args, Launch launch = {}) {
+  detail::run(context, AttentionProbsArgs{args}, launch);
 }
 
 inline void merge_attention(const Context& context, const MergeAttentionArgs& args,

@@ -129,6 +129,35 @@ Object attention(PyObject* const* arguments) {
   return call.finish<treadle_attention_plan, treadle_attention>(args, result, sums);
 }
 
+Object attention_probs(PyObject* const* arguments) {
+  const auto [q, k, scale, causal, align, cu_seqlens_q, cu_seqlens_k, options, out_dtype, out,
+              kernel] = unpack<11>(arguments);
+  Call call("attention_probs", kernel);
+  auto args = defaults(treadle_attention_probs_args_init);
+  args.q = call.input(q, "q");
+  args.k = call.input(k, "k");
+  args.cu_seqlens_q = call.optional_input(cu_seqlens_q, "cu_seqlens_q");
+  args.cu_seqlens_k = call.optional_input(cu_seqlens_k, "cu_seqlens_k");
+  if (scale != Py_None) args.scale = call.real(scale, "scale");
+  args.causal = call.flag(causal, "causal") ? 1 : 0;
+  args.align = call.choice(align, "align", alignments);
+  read_attention_options(call, options, args);
+  if (out_dtype != Py_None) {
+    args.out_dtype = dtypes[call.choice(out_dtype, "out_dtype", dtype_names)];
+  }
+  if (args.cu_seqlens_q != nullptr && out == Py_None) {
+    call.refuse(TREADLE_INVALID_VALUE, "out",
+                "is required for a packed batch, as [batch, heads, most queries, most keys]");
+  }
+
+  const Shape queries(*args.q);
+  const Shape shape{queries[-4], queries[-2], queries[-3], Shape(*args.k)[-3]};
+  const Result result =
+      call.output(out, "out", shape, out_dtype != Py_None ? args.out_dtype : args.q->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_attention_probs_plan, treadle_attention_probs>(args, result);
+}
+
 // ---- Matmul ------------------------------------------------------------------------------------
 
 Result product_output(Call& call, PyObject* out, PyObject* out_dtype, const Shape& shape,
@@ -313,6 +342,7 @@ Object gated(PyObject* const* arguments) {
 
 PyMethodDef* operations() {
   static PyMethodDef table[] = {method<attention, 14>("attention"),
+                                method<attention_probs, 11>("attention_probs"),
                                 method<matmul, 6>("matmul"),
                                 method<linear, 6>("linear"),
                                 method<hadamard, 7>("hadamard"),

@@ -12,6 +12,7 @@ from treadle._errors import (
 from treadle._inspection import Device, Explanation, check, devices, explain, kernels
 from treadle._operations import (
     attention,
+    attention_probs,
     gated,
     glu,
     hadamard,
@@ -34,6 +35,7 @@ __all__ = [
     "InvalidValueError",
     "UnsupportedError",
     "attention",
+    "attention_probs",
     "check",
     "devices",
     "explain",

@@ -99,3 +99,17 @@ def rope(
     kernel: _Kernel,
     /,
 ) -> Any: ...
+def attention_probs(
+    q: _Array,
+    k: _Array,
+    scale: float | None,
+    causal: bool,
+    align: str,
+    cu_seqlens_q: _Array,
+    cu_seqlens_k: _Array,
+    options: tuple[object, ...],
+    out_dtype: str | None,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...

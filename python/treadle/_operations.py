@@ -155,6 +155,62 @@ def attention(
     )
 
 
+def attention_probs(
+    q: Array,
+    k: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    block_mask: Array | None = None,
+    block_size: tuple[int, int] = _BLOCK_SIZE,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
+    kv_starts: Array | None = None,
+    page_table: Array | None = None,
+    q_offset: int = 0,
+    k_offset: int = 0,
+    out_dtype: object = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    deterministic: bool = False,
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """The [B, H, Sq, Sk] weights that `attention` applies to its values, after dropout.
+
+    Hidden weights, and those outside a sequence, are 0. A packed batch needs `out=`, whose last two
+    sizes hold its longest sequence.
+    """
+    name = "attention_probs"
+    refuse_options(
+        name,
+        page_table=page_table is not None,
+        num_splits=num_splits is not None,
+        batch_invariant=batch_invariant,
+    )
+    options = (
+        *_pair(name, "window", window, "integers or None"),
+        *_pair(name, "block_size", block_size, "integers"),
+        *(softcap, alibi_slopes, sinks, bias, mask, block_mask, dropout, seed),
+        *(q_lengths, kv_lengths, kv_starts, q_offset, k_offset),
+    )
+    dtype = None if out_dtype is None else dtype_name(out_dtype)
+    return _eager(_native.attention_probs)(
+        q, k, scale, causal, align, cu_seqlens_q, cu_seqlens_k, options, dtype, out, kernel
+    )
+
+
 def matmul(
     a: Array,
     b: Array,

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "attention/kernels.h"
+#include "attention/probs/kernels.h"
 #include "core/context.h"
 #include "core/versioned.h"
 #include "cpu/device.h"
@@ -28,6 +29,7 @@ template <class Visitor>
 void for_each_table(const Visitor& visit) {
   using Names = std::initializer_list<std::string_view>;
   visit(Names{"attention"}, attention::kernels());
+  visit(Names{"attention_probs"}, attention::probs::kernels());
   visit(Names{"glu", "gated"}, glu::kernels());
   visit(Names{"hadamard", "hadamard_pair"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());

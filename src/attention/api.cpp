@@ -1,10 +1,12 @@
-// Attention's C entry points, and the checks that every caller and back end shares.
+// The C entry points of `attention` and `attention_probs`, and the checks that all callers share.
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 
 #include "attention/arguments.h"
 #include "attention/kernels.h"
+#include "attention/probs/kernels.h"
 #include "core/operation.h"
 #include "core/overlap.h"
 
@@ -114,30 +116,38 @@ DType out_dtype_of(const treadle_attention_args& args, const Tensor& q, const Te
   return out.dtype;
 }
 
-Problem validate(const treadle_attention_args& args, const TensorReader& reader) {
-  require(args.reserved == 0, "args.reserved is ", args.reserved, ", but must be 0");
-  const Tensor q = reader.required(args.q, "q");
-  const Tensor k = reader.required(args.k, "k");
-  const Tensor v = reader.required(args.v, "v");
-  const Tensor q_offsets = reader.optional(args.cu_seqlens_q, "cu_seqlens_q");
-  const Tensor k_offsets =
-      args.cu_seqlens_k != nullptr ? reader.required(args.cu_seqlens_k, "cu_seqlens_k") : q_offsets;
-  const bool packed = static_cast<bool>(q_offsets);
-  require(packed || !k_offsets, "cu_seqlens_k is given without cu_seqlens_q");
-  check_inputs(q, k, v, packed);
+// What a call reads, checked against each other.
+struct Inputs {
+  Tensor q, k, v, q_offsets, k_offsets;
+  OptionTensors options;
 
-  const Tensor out = reader.required(args.out, "out");
-  const Tensor lse = reader.optional(args.lse, "lse");
-  const DType out_dtype = out_dtype_of(args, q, out);
-  check_outputs(q, v, out, lse);
-  const OptionTensors options(args, reader);
-  if (!reader.planning()) {
-    require_no_overlap(out, {&q, &k, &v, &q_offsets, &k_offsets});
-    require_no_overlap(lse, {&q, &k, &v, &q_offsets, &k_offsets, &out});
-    options.require_no_overlap_with(out);
-    options.require_no_overlap_with(lse);
+  Inputs(const treadle_attention_args& args, const treadle_tensor* values,
+         const TensorReader& reader)
+      : q(reader.required(args.q, "q")),
+        k(reader.required(args.k, "k")),
+        v(reader.required(values, "v")),
+        q_offsets(reader.optional(args.cu_seqlens_q, "cu_seqlens_q")),
+        k_offsets(args.cu_seqlens_k != nullptr ? reader.required(args.cu_seqlens_k, "cu_seqlens_k")
+                                               : q_offsets),
+        options(args, reader) {
+    require(args.reserved == 0, "args.reserved is ", args.reserved, ", but must be 0");
+    require(packed() || !k_offsets, "cu_seqlens_k is given without cu_seqlens_q");
+    check_inputs(q, k, v, packed());
   }
 
+  bool packed() const { return static_cast<bool>(q_offsets); }
+
+  void require_no_overlap_with(const Tensor& output) const {
+    require_no_overlap(output, {&q, &k, &v, &q_offsets, &k_offsets});
+    options.require_no_overlap_with(output);
+  }
+};
+
+// All of a problem but its outputs.
+Problem problem_of(const treadle_attention_args& args, const Inputs& inputs,
+                   const TensorReader& reader) {
+  const auto& [q, k, v, q_offsets, k_offsets, options] = inputs;
+  const bool packed = inputs.packed();
   const RowLayout queries = layout_of(q, q_offsets, reader);
   if (packed) require_shape(k_offsets, q_offsets.sizes());
   const int head_dim = head_dim_of(q);
@@ -145,8 +155,6 @@ Problem validate(const treadle_attention_args& args, const TensorReader& reader)
                   .q = view_of(q),
                   .k = view_of(k),
                   .v = view_of(v),
-                  .out = view_of(out),
-                  .lse = lse_view_of(lse),
                   .queries = queries,
                   .keys = layout_of(k, k_offsets, reader),
                   .packed = packed,
@@ -155,20 +163,80 @@ Problem validate(const treadle_attention_args& args, const TensorReader& reader)
                   .kv_heads = count_of(k, size(k, head_axis), "heads"),
                   .head_dim = head_dim,
                   .value_dim = head_dim_of(v),
-                  .scale = scale_of(args, head_dim),
-                  .out_dtype = out_dtype};
+                  .scale = scale_of(args, head_dim)};
   read_options(args, options, reader, problem);
   return problem;
 }
 
+Problem validate(const treadle_attention_args& args, const TensorReader& reader) {
+  const Inputs inputs(args, args.v, reader);
+  const Tensor out = reader.required(args.out, "out");
+  const Tensor lse = reader.optional(args.lse, "lse");
+  const DType out_dtype = out_dtype_of(args, inputs.q, out);
+  check_outputs(inputs.q, inputs.v, out, lse);
+  if (!reader.planning()) {
+    inputs.require_no_overlap_with(out);
+    inputs.require_no_overlap_with(lse);
+    require_no_overlap(lse, {&out});
+  }
+
+  Problem problem = problem_of(args, inputs, reader);
+  problem.out = view_of(out);
+  problem.lse = lse_view_of(lse);
+  problem.out_dtype = out_dtype;
+  return problem;
+}
+
+// A packed batch's weights may have any room for queries and keys that its sequences fit in.
+void check_weights(const Tensor& out, const Problem& call, const TensorReader& reader) {
+  const bool is_free = call.packed && out.rank == 4;
+  require_shape(out, std::array<int64_t, 4>{call.batch, call.heads,
+                                            is_free ? out.shape[2] : call.queries.rows,
+                                            is_free ? out.shape[3] : call.keys.rows});
+  if (reader.planning() || reader.device().is_gpu()) return;
+  for (int index = 0; index < call.batch; ++index) {
+    const Sequence sequence = call.sequence(index);
+    require(sequence.queries.count <= out.shape[2] && sequence.keys.count <= out.shape[3],
+            "out has shape ", out.sizes(), ", which is too short for sequence ", index, " with ",
+            sequence.queries.count, " queries and ", sequence.keys.count, " keys");
+  }
+}
+
+probs::Problem validate_probs(const treadle_attention_args& args, const TensorReader& reader) {
+  require(args.v == nullptr && args.lse == nullptr, "v and lse must be null");
+  const Inputs inputs(args, args.k, reader);
+  const Tensor out = reader.required(args.out, "out");
+  Problem call = problem_of(args, inputs, reader);
+  require_float(out);
+  call.out_dtype = out_dtype_of(args, out, out);
+  check_weights(out, call, reader);
+  if (!reader.planning()) inputs.require_no_overlap_with(out);
+
+  const int queries = count_of(out, out.shape[2], "queries");
+  const int keys = count_of(out, out.shape[3], "keys");
+  call.out = {.data = out.data,
+              .batch_stride = out.stride[0],
+              .row_stride = out.stride[2],
+              .head_stride = out.stride[1],
+              .channel_stride = out.stride[3]};
+  call.scores.most_queries = std::min(call.scores.most_queries, queries);
+  call.scores.most_keys = std::min(call.scores.most_keys, keys);
+  return {call, queries, keys};
+}
+
+constexpr treadle_attention_args defaults{.scale = std::numeric_limits<double>::quiet_NaN(),
+                                          .window_left = TREADLE_WINDOW_OPEN,
+                                          .window_right = TREADLE_WINDOW_OPEN,
+                                          .block_size = {128, 128}};
+
 constexpr Operation<treadle_attention_args, Problem> operation{
-    .name = "attention",
-    .defaults = {.scale = std::numeric_limits<double>::quiet_NaN(),
-                 .window_left = TREADLE_WINDOW_OPEN,
-                 .window_right = TREADLE_WINDOW_OPEN,
-                 .block_size = {128, 128}},
-    .validate = validate,
-    .kernels = kernels};
+    .name = "attention", .defaults = defaults, .validate = validate, .kernels = kernels};
+
+constexpr Operation<treadle_attention_args, probs::Problem> probs_operation{
+    .name = "attention_probs",
+    .defaults = defaults,
+    .validate = validate_probs,
+    .kernels = probs::kernels};
 
 }  // namespace
 }  // namespace treadle::attention
@@ -185,4 +253,20 @@ treadle_status treadle_attention_plan(treadle_context* context, const treadle_at
 treadle_status treadle_attention(treadle_context* context, const treadle_attention_args* args,
                                  const treadle_launch* launch) {
   return treadle::attention::operation.run(context, args, launch);
+}
+
+void treadle_attention_probs_args_init(treadle_attention_probs_args* args, size_t struct_size) {
+  treadle::attention::probs_operation.init(args, struct_size);
+}
+
+treadle_status treadle_attention_probs_plan(treadle_context* context,
+                                            const treadle_attention_probs_args* args,
+                                            treadle_plan* plan) {
+  return treadle::attention::probs_operation.plan(context, args, plan);
+}
+
+treadle_status treadle_attention_probs(treadle_context* context,
+                                       const treadle_attention_probs_args* args,
+                                       const treadle_launch* launch) {
+  return treadle::attention::probs_operation.run(context, args, launch);
 }

@@ -77,7 +77,8 @@ void Context::check(void* stream) {
           "an attention call got q_lengths, kv_lengths or kv_starts that are negative, or pass "
           "the sequence's last row");
   require(fault != Fault::short_mask,
-          "an attention call got a bias, mask or block_mask that is too short for a sequence");
+          "an attention call got a bias, mask or block_mask that is too short for a sequence, or "
+          "attention_probs such an out");
   require(fault != Fault::bad_positions, "a rope call got positions outside the rows of cos");
   require(fault == Fault::none,
           "an attention call got cu_seqlens that are negative, decrease, or pass the last row");

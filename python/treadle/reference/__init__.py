@@ -13,12 +13,13 @@ from .accuracy import Expected
 from .arrays import dtype_name, float64, to_numpy
 from .formulas import ACTIVATIONS, gated, glu, hadamard, linear, matmul, rope
 from .merging import merge_attention
-from .softmax import attention, attention_with_lse
+from .softmax import attention, attention_probs, attention_with_lse
 
 __all__ = [
     "ACTIVATIONS",
     "Expected",
     "attention",
+    "attention_probs",
     "attention_with_lse",
     "dtype_name",
     "float64",

@@ -53,20 +53,33 @@ def _groups(
         yield _Group(np.array([b]), batch, queries[: q_ends[b]], keys[: k_ends[b]], starts[b] or 0)
 
 
+def _operands(
+    q: Array, keyed: list[Array], rows: Array, group: _Group
+) -> tuple[Part, Array, list[Array]]:
+    """The given rows of a group's q, and its k or v for each of q's heads, as [B, H, tokens, D]."""
+    heads = q.shape[2]
+    kv_heads = moved(np.arange(heads) * keyed[0].shape[2] // max(heads, 1), q)
+    keys = slice(group.keys.start + group.kv_start, group.keys.stop)
+    counts = len(group.queries), len(group.keys)
+    return (
+        Part(
+            group.sequences,
+            rows - group.queries.start,
+            np.arange(group.kv_start, counts[1]),
+            *counts,
+        ),
+        float64(q[group.batch][:, moved(rows, q)]).swapaxes(1, 2),
+        [float64(x[group.batch, keys]).swapaxes(1, 2)[:, kv_heads] for x in keyed],
+    )
+
+
 def _attend(
     q: Array, k: Array, v: Array, rows: Array, group: _Group, scoring: Scoring
 ) -> tuple[Expected, Array]:
     """The given rows of a group: out as [B, H, rows, Dv], and lse as [B, H, rows]."""
     xp = namespace(q)
     dtype, heads = dtype_name(q.dtype), q.shape[2]
-    kv_heads = moved(np.arange(heads) * k.shape[2] // max(heads, 1), q)
-    keys = slice(group.keys.start + group.kv_start, group.keys.stop)
-    q = float64(q[group.batch][:, moved(rows, q)]).swapaxes(1, 2)
-    k, v = (float64(x[group.batch, keys]).swapaxes(1, 2)[:, kv_heads] for x in (k, v))
-    counts = len(group.queries), len(group.keys)
-    part = Part(
-        group.sequences, rows - group.queries.start, np.arange(group.kv_start, counts[1]), *counts
-    )
+    part, q, (k, v) = _operands(q, [k, v], rows, group)
     stride = max(1, _SCORES_AT_ONCE // max(1, len(q) * heads * k.shape[2]))
     lses = []
 
@@ -131,3 +144,35 @@ def attention_with_lse(
 def attention(q: Array, k: Array, v: Array, **options: Any) -> Expected:
     """What to expect of out. Takes the options of `attention_with_lse`."""
     return attention_with_lse(q, k, v, **options)[0]
+
+
+def attention_probs(
+    q: Array,
+    k: Array,
+    *,
+    cu_seqlens_q: Array = None,
+    cu_seqlens_k: Array = None,
+    q_lengths: Array = None,
+    kv_lengths: Array = None,
+    kv_starts: Array = None,
+    out_dtype: object = None,
+    sizes: tuple[int, int] | None = None,
+    **options: Any,
+) -> Expected:
+    """What to expect of the weights. `sizes` are their last two, if not q's and k's tokens.
+
+    No weight feeds a product, so they are held to the float32 rule, plus one rounding.
+    """
+    scoring = Scoring(**options)
+    batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    if cu_seqlens_q is not None:
+        q, k = q[None], k[None]
+    exact = moved(np.zeros((batch, q.shape[2], *(sizes or (q.shape[1], k.shape[1])))), q)
+    for group in _groups(q, k, cu_seqlens_q, cu_seqlens_k, q_lengths, kv_lengths, kv_starts):
+        rows = np.arange(group.queries.start, group.queries.stop)
+        part, queries, (keys,) = _operands(q, [k], rows, group)
+        with np.errstate(all="ignore"):
+            weights, _ = scoring.weights(queries, keys, part, lambda x: x)
+        inside = slice(len(rows)), slice(group.kv_start, len(group.keys))
+        exact[moved(group.sequences, q), :, *inside] = weights
+    return expect(lambda _: exact, "float32").stored_as(dtype_name(out_dtype or q.dtype))

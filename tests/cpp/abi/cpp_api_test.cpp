@@ -63,6 +63,20 @@ TEST(CppApi, MatmulAndLinear) {
   EXPECT_EQ(out, (Floats{21, 43}));
 }
 
+TEST(CppApi, AttentionProbs) {
+  const Context context;
+  const Floats zeros(2);
+  Floats out(4);
+  const Tensor tokens = view(zeros, {1, 2, 1, 1});
+  AttentionArgs args{.q = tokens, .k = tokens, .out = view(out, {1, 1, 2, 2}), .causal = true};
+  attention_probs(context, args);
+  EXPECT_THAT(out, is_near({1, 0, 0.5, 0.5}));
+  EXPECT_STREQ(plan(context, AttentionProbsArgs{args}).kernel,
+               context.kernels("attention_probs")[0]);
+  args.v = tokens;
+  EXPECT_THROW(attention_probs(context, args), Error);
+}
+
 TEST(CppApi, MergeAttention) {
   const Context context;
   const Floats low{1};

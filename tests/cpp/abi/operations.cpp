@@ -33,6 +33,11 @@ void bind_attention(treadle_attention_args& args, Operands& operands) {
   args.out = operands.out({2, side, 2, 64});
 }
 
+void bind_attention_probs(treadle_attention_probs_args& args, Operands& operands) {
+  args.q = args.k = operands.in({1, side, 1, 16});
+  args.out = operands.out({1, 1, side, side});
+}
+
 // Any finite number serves as the lse of a single part.
 void bind_merge_attention(treadle_merge_attention_args& args, Operands& operands) {
   args.outs = operands.in({2, side, 2, 64});
@@ -84,6 +89,7 @@ void bind_gated(treadle_gated_args& args, Operands& operands) {
 }
 
 float mean(float input, int64_t /*index*/) { return input; }
+float uniform(float /*input*/, int64_t /*index*/) { return 1.0F / side; }
 float dot(float input, int64_t /*index*/) { return side * input * input; }
 float impulses(float input, int64_t index) { return index % hadamard_block == 0 ? 4 * input : 0; }
 float turned(float input, int64_t index) { return index % 2 == 0 ? 0 : 2 * input * input; }
@@ -96,15 +102,11 @@ float square(float input, int64_t /*index*/) { return input * input; }
            result)
 
 const std::vector<Operation>& operations() {
-  static const std::vector all{DESCRIBE(attention, mean),
-                               DESCRIBE(merge_attention, mean),
-                               DESCRIBE(rope, turned),
-                               DESCRIBE(matmul, dot),
-                               DESCRIBE(linear, dot),
-                               DESCRIBE(hadamard, impulses),
-                               DESCRIBE(hadamard_pair, impulses),
-                               DESCRIBE(glu, square),
-                               DESCRIBE(gated, square)};
+  static const std::vector all{DESCRIBE(attention, mean),       DESCRIBE(attention_probs, uniform),
+                               DESCRIBE(merge_attention, mean), DESCRIBE(rope, turned),
+                               DESCRIBE(matmul, dot),           DESCRIBE(linear, dot),
+                               DESCRIBE(hadamard, impulses),    DESCRIBE(hadamard_pair, impulses),
+                               DESCRIBE(glu, square),           DESCRIBE(gated, square)};
   return all;
 }
 
