@@ -1,0 +1,80 @@
+"""`treadle.compat.install` and its launcher. They change a process, so each test starts its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAM = """
+import importlib.metadata, importlib.util, multiprocessing, sys
+
+import flash_attn.layers.rotary
+import neighbour
+from flash_attn import flash_attn_func
+from flash_attn.bert_padding import pad_input
+from flash_attn.flash_attn_interface import flash_attn_unpadded_func
+
+def report():
+    versions = [importlib.metadata.version(name) for name in ("flash_attn", "flash-attn")]
+    print(flash_attn_func.__module__, flash_attn.__version__, *versions, flush=True)
+
+if __name__ == "__main__":
+    assert importlib.util.find_spec("flash_attn") and not importlib.util.find_spec("flash_attn.ops")
+    assert flash_attn.layers.rotary is sys.modules["treadle.compat.flash_attn.layers.rotary"]
+    assert "torch" not in sys.modules
+    report()
+    child = multiprocessing.get_context("spawn").Process(target=report)
+    child.start()
+    child.join()
+    print(sys.argv[1:])
+    sys.exit(7)
+"""
+
+
+def python(*words, folder=None):
+    path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+    environment = os.environ | {"PYTHONPATH": path}
+    command = [sys.executable, *map(str, words)]
+    return subprocess.run(command, env=environment, cwd=folder, text=True, capture_output=True)
+
+
+@pytest.mark.parametrize("as_module", [False, True], ids=["script", "module"])
+def test_a_program_and_its_children_run_unedited(tmp_path, as_module):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "neighbour.py").touch()
+    (tmp_path / "flash_attn.py").write_text("raise ImportError('the installed one')")
+    program = ["-m", "program"] if as_module else [tmp_path / "program.py"]
+    folder = tmp_path if as_module else None
+    done = python("-m", "treadle.compat", *program, "--", "--help", folder=folder)
+    report = "treadle.compat.flash_attn.flash_attn_interface 2.8.3 2.8.3 2.8.3"
+    assert done.stdout.splitlines() == [report, report, "['--', '--help']"], done.stderr
+    assert done.returncode == 7
+
+
+def test_a_missing_script_is_named():
+    done = python("-m", "treadle.compat", "missing.py")
+    assert done.returncode == 2
+    assert "there is no file missing.py" in done.stderr
+
+
+def test_installing_after_another_flash_attn_is_refused(tmp_path):
+    (tmp_path / "flash_attn.py").touch()
+    done = python("-c", "import flash_attn, treadle.compat as c; c.install()", folder=tmp_path)
+    assert "another flash_attn has been imported already" in done.stderr
+
+
+def test_the_manuals_examples_run_and_transformers_finds_the_distribution():
+    pytest.importorskip("transformers")
+    page = Path(__file__).parents[2] / "docs" / "compat.md"
+    examples = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    question = """
+treadle.compat.install()
+from transformers.utils import import_utils
+torch.cuda.is_available = lambda: True
+print(import_utils.is_flash_attn_2_available())
+"""
+    done = python("-c", examples + question)
+    assert done.stdout.split() == ["True"], done.stderr
