@@ -18,7 +18,17 @@ import pytest
 import harness
 import treadle
 from treadle import cli, reference
-from treadle.bench import chart, command, machines, sweep, tables, timing, worker, workloads
+from treadle.bench import (
+    chart,
+    command,
+    machines,
+    sweep,
+    tables,
+    timing,
+    variants,
+    worker,
+    workloads,
+)
 from treadle.bench.cases import GROUPS, Case, all_cases
 from treadle.bench.results import Device, Limits, Results, Row
 from treadle.bench.runner import Runner, Setting
@@ -47,7 +57,7 @@ class InProcessWorker:
     def __init__(self, setting, timeout):
         self.setting = setting
 
-    def call(self, function, *arguments):
+    def call(self, function, *arguments, grace=0):
         return function(Runner.open(self.setting), *arguments)
 
     def close(self):
@@ -115,7 +125,7 @@ def test_every_group_has_cases_with_distinct_names():
 
 @pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.label())
 def test_peers_do_the_same_work(machine, workload):
-    inputs, options = workload.inputs(machine, "float16"), workload.options(machine)
+    inputs, options = workload.inputs(machine, "float16"), workload.options(machine, "float16")
     exact = reference.to_numpy(getattr(reference, workload.operation)(*inputs, **options).exact)
     if isinstance(workload, workloads.Attention):
         exact = exact.swapaxes(1, 2)
@@ -127,6 +137,39 @@ def test_peers_do_the_same_work(machine, workload):
     assert workload.error(inputs, options, result) <= 1
     result[(-1,) * result.ndim] += 100
     assert workload.error(inputs, options, result) > 1
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    "workload",
+    [
+        variants.BlockSparse(1, 512, 1, 16),
+        variants.Windowed(1, 256, 1, 16, window=40),
+        variants.Softcapped(1, 256, 1, 16, softcap=2),
+        variants.Biased(2, 40, 2, 16),
+    ],
+    ids=lambda workload: workload.label(),
+)
+def test_a_variant_and_its_peer_count_and_do_the_same_work(monkeypatch, workload):
+    machine = machines.TorchCpu(pytest.importorskip("torch"))
+    monkeypatch.setattr(variants, "_compiled_flex", lambda: variants._flex_module().flex_attention)
+    inputs, options = workload.inputs(machine, "float32"), workload.options(machine, "float32")
+    (peer,) = workload.peers(machine, inputs).values()
+    assert reference.attention(*inputs, **options).error(peer().swapaxes(1, 2)) <= 1
+    visible = treadle.attention_probs(*inputs[:2], **options).count_nonzero().item()
+    assert workload.flops() == pytest.approx(4 * workload.head_dim * visible, rel=0.01)
+
+
+def test_a_case_may_name_its_kernels_and_its_peer():
+    runner = Runner(machines.Machine(), Setting(machines.cpu_threads()))
+    case = Case("cpu-attention", variants.Dropped(1, 40, 2, 16), "float32", kernels="*_baseline")
+    (row,) = runner.run(case)
+    assert row.is_sound
+    assert row.kernel.endswith("_baseline")
+    (row,) = runner.run(replace(case, kernels="none_*"))
+    assert row.failure == "no kernel none_* serves it"
+    (row,) = runner.run(Case("cpu-linear", SMALL_WORKLOADS[4], "float32", peer="folded"))
+    assert list(row.peers) == ["folded"]
 
 
 @pytest.mark.parametrize("group", ["hadamard", "call"])

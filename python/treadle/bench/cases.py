@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from treadle.bench.variants import Biased, BlockSparse, Dropped, Softcapped, Windowed
 from treadle.bench.workloads import (
     Attention,
     Glu,
@@ -22,6 +23,9 @@ GROUPS = {
     "gpu-grid": "attention over 16,384 tokens of 2,048 hidden units",
     "gpu-uneven": "attention with uneven lengths, grouped heads, float16 and a batch of one",
     "gpu-packed": "attention over packed sequences",
+    "gpu-sm80": "attention by the kernels for Ampere and Ada",
+    "gpu-flex": "block-sparse, windowed and softcapped attention",
+    "gpu-scores": "attention with a dense bias, and with dropout",
     "gpu-call": "the host's time for a tiny eager call",
     "gpu-hadamard": "the Hadamard transform",
     "gpu-gates": "SwiGLU",
@@ -45,6 +49,8 @@ class Case:
     quick: bool = False  # whether --quick includes it
     threads: int | None = None  # in place of the run's
     isa: str | None = None  # the CPU instruction set that both sides are held to
+    kernels: str = "*"  # the best kernel that matches this pattern runs
+    peer: str | None = None  # the only one to race
 
     @property
     def device(self) -> str:
@@ -71,10 +77,14 @@ def _packed_batches() -> Iterator[PackedAttention]:
     yield PackedAttention(tuple(sentences.tolist()), heads=12, head_dim=32)
 
 
+def _grid(*head_dims: int) -> Iterator[Attention]:
+    for head_dim, causal, tokens in product(head_dims, (False, True), (1024, 4096, 16384)):
+        yield Attention(16384 // tokens, tokens, 2048 // head_dim, head_dim, causal)
+
+
 def _gpu_attention() -> Iterator[Case]:
-    for head_dim, causal, tokens in product((64, 128, 256), (False, True), (1024, 4096, 16384)):
-        workload = Attention(16384 // tokens, tokens, 2048 // head_dim, head_dim, causal)
-        yield Case("gpu-grid", workload, quick=head_dim == 128 and tokens == 4096)
+    for cell in _grid(64, 128, 256):
+        yield Case("gpu-grid", cell, quick=cell.head_dim == 128 and cell.tokens == 4096)
 
     for batch, tokens, heads, kv_heads, head_dim, causal, dtype in (
         (16, 777, 12, None, 64, False, "float16"),
@@ -94,6 +104,12 @@ def _gpu_attention() -> Iterator[Case]:
 
     for packed in _packed_batches():
         yield Case("gpu-packed", packed, quick=True)
+    for cell in _grid(64, 128):
+        yield Case("gpu-sm80", cell, kernels="sm80_*", peer="FA2")
+    for kind in (BlockSparse, Windowed, Softcapped):
+        yield Case("gpu-flex", kind(2, 8192, 16, 128))
+    yield Case("gpu-scores", Biased(2, 8192, 16, 128))
+    yield Case("gpu-scores", Dropped(4, 4096, 16, 128))
     yield Case("gpu-call", _TINY)
 
 

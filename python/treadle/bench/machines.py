@@ -110,6 +110,10 @@ class Machine:
         """Times the work that calls do."""
         return _TimerBesideBlas(calls)
 
+    def uncaptured_timer(self, calls: Sequence[Call]) -> Timer:
+        """Likewise without a CUDA graph, for calls whose work outlasts their launch."""
+        return self.timer(calls)
+
     def eager_timer(self, calls: Sequence[Call]) -> Timer:
         """Times calls as a Python program sees them."""
         return HostTimer(calls)
@@ -177,13 +181,10 @@ class TorchCpu(Machine):
     def timer(self, calls: Sequence[Call]) -> Timer:
         return HostTimer(calls)
 
-    def _copy_timer(self, calls: Sequence[Call]) -> Timer:
-        return self.timer(calls)
-
     def _copy_seconds(self) -> float:
         source = self.clone(self.random("float32", 1 << 20).expand(self.copy_bytes >> 22, -1))
         target = self.clone(source)
-        return seconds_of(lambda: target.copy_(source), self._copy_timer)
+        return seconds_of(lambda: target.copy_(source), self.uncaptured_timer)
 
 
 class TorchGpu(TorchCpu):
@@ -214,5 +215,5 @@ class TorchGpu(TorchCpu):
     def eager_timer(self, calls: Sequence[Call]) -> Timer:
         return HostTimer(calls, finish=self.torch.cuda.synchronize)
 
-    def _copy_timer(self, calls: Sequence[Call]) -> Timer:
+    def uncaptured_timer(self, calls: Sequence[Call]) -> Timer:
         return CudaTimer(self.torch, calls, graph=False)

@@ -1,6 +1,7 @@
 """Runs cases: makes their inputs, checks Treadle's answer, and races it against its peers."""
 
 import importlib
+import os
 import sys
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
@@ -46,6 +47,8 @@ def _import_torch(setting: Setting) -> Any:
         return None
     if setting.isa:
         machines.hold_torch_to(setting.isa)
+    # A peer compiles one kernel at a time, and starting a pool of compilers would take longer.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     try:
         return importlib.import_module("torch")
     except ModuleNotFoundError:
@@ -107,14 +110,18 @@ class Runner:
         names = _accepting(explanation, case.isa)
         if patterns := self.setting.kernel_patterns:
             return [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
+        family = [name for name in explanation.refusals if fnmatchcase(name, case.kernels)]
+        names = [name for name in names if name in family]
         if not names:
-            reasons = (f"{name} {why}" for name, why in explanation.refusals.items() if why)
-            raise treadle.UnsupportedError(f"no kernel serves it; {'; '.join(reasons)}")
+            reasons = [f"{name} {why}" for name in family if (why := explanation.refusals[name])]
+            which = "kernel" if case.kernels == "*" else f"kernel {case.kernels}"
+            raise treadle.UnsupportedError("; ".join([f"no {which} serves it", *reasons]))
         return names[:1]
 
     def _measure(self, case: Case, blank: Row) -> list[Row]:
         machine, workload = self.machine, case.workload
-        inputs, options = workload.inputs(machine, case.dtype), workload.options(machine)
+        inputs = workload.inputs(machine, case.dtype)
+        options = workload.options(machine, case.dtype)
         explanation = treadle.explain(workload.operation, *inputs, **options)
         kernels = self._kernels(case, explanation)
         if not kernels:
@@ -145,8 +152,10 @@ class Runner:
         # NumPy's threads cannot be set, so it is no peer for a case with a count of its own.
         for copy in copies if machine.torch or not case.threads else ():
             for peer, call in workload.peers(machine, copy).items():
-                candidates.setdefault(peer, []).append(call)
-        outcome = race(candidates, machine.eager_timer if case.is_eager else machine.timer)
+                if case.peer in (None, peer):
+                    candidates.setdefault(peer, []).append(call)
+        timer = machine.timer if workload.is_captured else machine.uncaptured_timer
+        outcome = race(candidates, machine.eager_timer if case.is_eager else timer)
         for kernel, row in zip(kernels, rows, strict=True):
             row.seconds = outcome.seconds.pop(kernel, None)
             row.failure = outcome.failures.pop(kernel, row.failure)

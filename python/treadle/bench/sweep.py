@@ -59,7 +59,8 @@ class Sweep:
             progress.show(f"{case.group}  {case.name}  {case.dtype}")
             try:
                 if losses < _MOST_LOSSES:
-                    self.results.rows += worker.call(Runner.run, case)
+                    grace = case.workload.setup_seconds
+                    self.results.rows += worker.call(Runner.run, case, grace=grace)
                 else:
                     self.results.rows.append(blank_row(case, "not tried, after the faults before"))
             except UnavailableError as error:

@@ -51,13 +51,15 @@ class Worker:
         self._setting, self._timeout = setting, timeout
         self._running: tuple[BaseProcess, Connection] | None = None
 
-    def call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
-        """`function(runner, *arguments)`, in the other process."""
+    def call(
+        self, function: Callable[..., _Result], *arguments: object, grace: float = 0
+    ) -> _Result:
+        """`function(runner, *arguments)` in the other process. `grace` lengthens the timeout."""
         process, connection = self._running or self._start()
         with suppress(ConnectionError):  # waiting for the answer finds the cause
             connection.send((function, arguments))
         try:
-            result: _Result = _receive(process, connection, self._timeout)
+            result: _Result = _receive(process, connection, self._timeout + grace)
         except WorkerLostError:
             self.close()
             raise

@@ -33,6 +33,8 @@ class Workload(ABC):
     """One call of `treadle.<operation>(*inputs, **options)`."""
 
     operation: ClassVar[str]
+    is_captured: ClassVar[bool] = True  # whether its peers are known to work in a CUDA graph
+    setup_seconds: ClassVar[float] = 0  # how long a peer may take to compile
 
     @abstractmethod
     def label(self) -> str: ...
@@ -40,7 +42,7 @@ class Workload(ABC):
     @abstractmethod
     def inputs(self, machine: Machine, dtype: str) -> list[Array]: ...
 
-    def options(self, machine: Machine) -> dict[str, Any]:
+    def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
         return {}
 
     def flops(self) -> float:
@@ -56,7 +58,7 @@ class Workload(ABC):
         """Calls that do the same work. Whatever a program would prepare once is prepared here."""
 
 
-def _sdpa_by(torch: Any, backend: str, *heads_first: Array, **options: Any) -> Array:
+def sdpa_by(torch: Any, backend: str, *heads_first: Array, **options: Any) -> Array:
     attention = torch.nn.attention
     with attention.sdpa_kernel(getattr(attention.SDPBackend, backend)):
         return torch.nn.functional.scaled_dot_product_attention(*heads_first, **options)
@@ -110,7 +112,7 @@ class Attention(Workload):
 
         return [tensor(heads or self.heads) for heads in (None, self.kv_heads, self.kv_heads)]
 
-    def options(self, machine: Machine) -> dict[str, Any]:
+    def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
         return {"causal": True} if self.causal else {}
 
     def flops(self) -> float:
@@ -130,8 +132,8 @@ class Attention(Workload):
             sdpa = torch.nn.functional.scaled_dot_product_attention
             return {"PyTorch": partial(sdpa, *qkv, **options)}
         return {
-            "cuDNN": partial(_sdpa_by, torch, "CUDNN_ATTENTION", *qkv, **options),
-            "FA2": partial(_sdpa_by, torch, "FLASH_ATTENTION", *qkv, **options),
+            "cuDNN": partial(sdpa_by, torch, "CUDNN_ATTENTION", *qkv, **options),
+            "FA2": partial(sdpa_by, torch, "FLASH_ATTENTION", *qkv, **options),
         }
 
 
@@ -153,9 +155,11 @@ class PackedAttention(Workload):
         shape = sum(self.lengths), self.heads, self.head_dim
         return [machine.random(dtype, *shape) for _ in range(3)]
 
-    def options(self, machine: Machine) -> dict[str, Any]:
-        offsets = machine.array(np.cumsum([0, *self.lengths]), "int32")
-        return {"causal": self.causal, "cu_seqlens_q": offsets}
+    def _offsets(self, machine: Machine) -> Array:
+        return machine.array(np.cumsum([0, *self.lengths]), "int32")
+
+    def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
+        return {"causal": self.causal, "cu_seqlens_q": self._offsets(machine)}
 
     def flops(self) -> float:
         scores = sum(length**2 for length in self.lengths) / (1 + self.causal)
@@ -167,7 +171,7 @@ class PackedAttention(Workload):
     def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
         if machine.device == "cpu":
             return {}
-        offsets, longest = self.options(machine)["cu_seqlens_q"], max(self.lengths)
+        offsets, longest = self._offsets(machine), max(self.lengths)
         arguments = (*inputs, offsets, offsets, longest, longest, 0.0, self.causal, False)
         return {"FA2": lambda: machine.torch.ops.aten._flash_attention_forward(*arguments)[0]}
 
@@ -252,7 +256,7 @@ class Hadamard(Workload):
     def inputs(self, machine: Machine, dtype: str) -> list[Array]:
         return [machine.random(dtype, self.rows, self.width)]
 
-    def options(self, machine: Machine) -> dict[str, Any]:
+    def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
         return {"block": self.block}
 
     def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
@@ -283,7 +287,7 @@ class Glu(Workload):
     def inputs(self, machine: Machine, dtype: str) -> list[Array]:
         return [machine.random(dtype, self.rows, self.width)]
 
-    def options(self, machine: Machine) -> dict[str, Any]:
+    def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
         return {"activation": "silu", "gate": "first"} if self.activation == "silu" else {}
 
     def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
