@@ -46,6 +46,8 @@ inline constexpr treadle_dtype float16{TREADLE_FLOAT, 16, 1};
 inline constexpr treadle_dtype bfloat16{TREADLE_BFLOAT, 16, 1};
 inline constexpr treadle_dtype float32{TREADLE_FLOAT, 32, 1};
 inline constexpr treadle_dtype int32{TREADLE_INT, 32, 1};
+inline constexpr treadle_dtype int64{TREADLE_INT, 64, 1};
+inline constexpr treadle_dtype boolean{TREADLE_BOOL, 8, 1};
 
 // A shape, or strides in elements.
 class Sizes {
@@ -187,6 +189,17 @@ struct AttentionArgs {
   std::optional<double> scale{};
   bool causal = false;
   Align align = Align::bottom_right;
+  int64_t window_left = TREADLE_WINDOW_OPEN, window_right = TREADLE_WINDOW_OPEN;
+  int64_t q_offset = 0, k_offset = 0;
+  Tensor q_lengths{}, kv_lengths{}, kv_starts{};
+  double softcap = 0;
+  Tensor alibi_slopes{}, bias{}, mask{}, block_mask{};
+  std::array<int64_t, 2> block_size{128, 128};
+  Tensor sinks{};
+  double dropout = 0;
+  uint64_t seed = 0;
+  Tensor seed_tensor{};
+  treadle_dtype out_dtype{};
   const char* kernel = nullptr;
 };
 
@@ -263,7 +276,7 @@ class Views {
   }
 
  private:
-  std::array<treadle_tensor, 8> views_{};
+  std::array<treadle_tensor, 16> views_{};
   size_t count_ = 0;
   std::vector<std::vector<treadle_tensor>> lists_;
 };
@@ -295,6 +308,25 @@ inline auto lower(const AttentionArgs& given, Views& view) {
   call.args.scale = given.scale.value_or(call.args.scale);
   call.args.causal = given.causal ? 1 : 0;
   call.args.align = static_cast<int32_t>(given.align);
+  call.args.window_left = given.window_left;
+  call.args.window_right = given.window_right;
+  call.args.q_offset = given.q_offset;
+  call.args.k_offset = given.k_offset;
+  call.args.q_lengths = view(given.q_lengths);
+  call.args.kv_lengths = view(given.kv_lengths);
+  call.args.kv_starts = view(given.kv_starts);
+  call.args.softcap = given.softcap;
+  call.args.alibi_slopes = view(given.alibi_slopes);
+  call.args.bias = view(given.bias);
+  call.args.mask = view(given.mask);
+  call.args.block_mask = view(given.block_mask);
+  call.args.block_size[0] = given.block_size[0];
+  call.args.block_size[1] = given.block_size[1];
+  call.args.sinks = view(given.sinks);
+  call.args.dropout = given.dropout;
+  call.args.seed = given.seed;
+  call.args.seed_tensor = view(given.seed_tensor);
+  call.args.out_dtype = given.out_dtype;
   return call;
 }
 

@@ -118,8 +118,8 @@ struct RowTotal {
       lse = maximum + logf(sum);
       return;
     }
-    const float top = fmaxf(maximum, sink);
-    const float shrink = expf(maximum - top);
+    const float top = maximum < sink ? sink : maximum;
+    const float shrink = maximum < sink ? expf(maximum - sink) : 1;
     const float total = sum * shrink + expf(sink - top);
     factor = shrink / total;
     lse = top + logf(total);

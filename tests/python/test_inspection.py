@@ -83,3 +83,6 @@ def test_the_manuals_examples_run(capsys):
     page = Path(__file__).parents[2] / "docs" / "python.md"
     exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
     assert "chosen" in capsys.readouterr().out
+    text = page.with_name("attention.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(example, {})

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -46,14 +48,17 @@ class LaneBands {
  public:
   LaneBands() = default;
 
-  // `query_of(lane)` must give its least query at the first lane and its greatest at the last.
-  template <class QueryOf>
-  LaneBands(const Band& band, const QueryOf& query_of) {
+  // The first lane has the least query, and the last the greatest. The compiler vectorises this.
+  TREADLE_INLINE LaneBands(const Band band, const std::array<int, lanes>& queries) {
+    std::array<int, lanes> begins;
+    std::array<int, lanes> ends;
+#pragma GCC unroll 1
     for (int lane = 0; lane < lanes; ++lane) {
-      const int query = query_of(lane);
-      key_begins_[lane] = band.key_begin(query);
-      key_ends_[lane] = band.key_end(query);
+      begins[lane] = band.key_begin(queries[lane]);
+      ends[lane] = band.key_end(queries[lane]);
     }
+    key_begins_ = std::bit_cast<Ints>(begins);
+    key_ends_ = std::bit_cast<Ints>(ends);
   }
 
   // The scores of the keys between these need no `apply`.
@@ -67,8 +72,8 @@ class LaneBands {
   }
 
  private:
-  Ints key_begins_{};
-  Ints key_ends_{};
+  Ints key_begins_;
+  Ints key_ends_;
 };
 
 // Combines the lanes that lie a multiple of `period` apart.
@@ -87,12 +92,18 @@ struct Softmax {
   static constexpr int keys_per_vector = lanes / rows;
 
   LaneBands bands;
-  Vec maximum = splat(std::numeric_limits<float>::lowest());  // finite, so that -inf - it is no NaN
-  Vec sum{};
+  Vec maximum;
+  Vec sum;
 
-  // Turns `count` vectors of scores, `stride` vectors apart, into weights. Returns the factor by
+  // The maximum starts finite, so that -inf - it is no NaN.
+  TREADLE_INLINE static Softmax start(const LaneBands& bands) {
+    return {bands, splat(std::numeric_limits<float>::lowest()), Vec{}};
+  }
+
+  // Turns the scores of `keys` keys, in vectors `stride` apart, into weights. Returns the factor by
   // which sums over earlier keys shrink.
-  Vec update(Vec* scores, int64_t stride, int count, int first_key, const Scale scale) {
+  Vec update(Vec* scores, int64_t stride, int first_key, int keys, const Scale scale) {
+    const int count = ceil_div(keys, keys_per_vector);
     const Ints lane_keys = lane_indices() / rows + first_key;
     const auto mask = [&](int begin, int end) {
       for (int at = begin; at < end; ++at) {

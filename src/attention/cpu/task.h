@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -161,8 +162,10 @@ class Task {
   Softmax<rows> start_softmax(int first_row) const {
     Band part = band_;
     part.keys = tile.key_end;
-    const auto query_of = [&](int lane) { return place_of(first_row + lane % rows).query; };
-    return {.bands = LaneBands(part, query_of)};
+    std::array<int, lanes> queries;
+    for (int row = 0; row < rows; ++row) queries[row] = place_of(first_row + row).query;
+    for (int lane = rows; lane < lanes; ++lane) queries[lane] = queries[lane - rows];
+    return Softmax<rows>::start(LaneBands(part, queries));
   }
 
   // Fills whole vectors with a row's scaled query and zeros. Rows past the tile's are zero.
@@ -220,7 +223,8 @@ class Task {
         first_member_(static_cast<int>(tile.first_row % group_size_)),
         partials_(partials) {}
 
-  KeyRange without_hidden_blocks(int query_begin, int query_end, KeyRange keys) const {
+  [[gnu::noinline]] KeyRange without_hidden_blocks(int query_begin, int query_end,
+                                                   KeyRange keys) const {
     const int width = problem.scores.block_mask.keys;
     const auto hides = [&](int key) {
       return block_coverage(query_begin, query_end, {key, key + 1}) == Coverage::none;
@@ -231,7 +235,7 @@ class Task {
   }
 
   // Says no for a mask whose keys are not neighbours, which would take too long to search.
-  bool mask_hides(int first_row, int end_row, KeyRange keys) const {
+  [[gnu::noinline]] bool mask_hides(int first_row, int end_row, KeyRange keys) const {
     if (keys.empty() || problem.scores.mask.key_stride != 1) return false;
     for (int row = first_row; row < end_row; ++row) {
       const uint8_t* shows = mask_row(place_of(row));

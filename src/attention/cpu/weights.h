@@ -191,17 +191,24 @@ class ScoreTile {
   std::array<Place, rows> places_;  // rows past the task's last repeat it
 };
 
+template <int rows>
+[[gnu::noinline]] Vec weigh_with_options(const Task& task, int first_row, Softmax<rows>& softmax,
+                                         Vec* scores, int64_t stride, KeyRange keys) {
+  ScoreTile<rows> tile(task, first_row, scores, stride, keys);
+  tile.apply_options();
+  const Vec shrink = softmax.update(scores, stride, keys.begin, keys.count(), task.scale);
+  if (task.problem.scores.dropout) tile.drop();
+  return shrink;
+}
+
 // Turns the scores of the `rows` rows from `first_row` on into weights. Returns the factor by which
 // sums over earlier keys shrink.
 template <int rows>
-Vec weigh(const Task& task, int first_row, Softmax<rows>& softmax, Vec* scores, int64_t stride,
-          KeyRange keys) {
+TREADLE_INLINE Vec weigh(const Task& task, int first_row, Softmax<rows>& softmax, Vec* scores,
+                         int64_t stride, KeyRange keys) {
   if (task.has_score_options)
-    ScoreTile<rows>(task, first_row, scores, stride, keys).apply_options();
-  const int vectors = ceil_div(keys.count(), Softmax<rows>::keys_per_vector);
-  const Vec shrink = softmax.update(scores, stride, vectors, keys.begin, task.scale);
-  if (task.problem.scores.dropout) ScoreTile<rows>(task, first_row, scores, stride, keys).drop();
-  return shrink;
+    return weigh_with_options(task, first_row, softmax, scores, stride, keys);
+  return softmax.update(scores, stride, keys.begin, keys.count(), task.scale);
 }
 
 }  // namespace treadle::attention::TREADLE_ISA

@@ -20,6 +20,7 @@ static_assert(offsetof(treadle_device_info, processor_count) == 24);
 static_assert(offsetof(treadle_plan, verdict_count) == 48);
 static_assert(offsetof(treadle_launch, workspace_bytes) == 24);
 static_assert(offsetof(treadle_attention_args, align) == 84);
+static_assert(offsetof(treadle_attention_args, out_dtype) == 232);
 static_assert(offsetof(treadle_merge_attention_args, lse) == 48);
 static_assert(offsetof(treadle_rope_args, interleaved) == 56);
 static_assert(offsetof(treadle_matmul_args, out) == 40);

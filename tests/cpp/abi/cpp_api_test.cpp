@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -45,6 +46,70 @@ TEST(CppApi, Attention) {
   attention(context, args);
   EXPECT_THAT(out, is_near({1, 2, 2}));
   EXPECT_THAT(lse, is_near({0, std::log(2.0F), std::log(2.0F)}));
+}
+
+// One query of 1 and four keys, to which each test adds an option.
+struct CppAttentionOptions : testing::Test {
+  Floats q{1};
+  Floats k{0, 0, 0, 0};
+  Floats v{1, 2, 4, 9};
+  Floats out{0};
+  AttentionArgs plain{.q = view(q, {1, 1, 1, 1}),
+                      .k = view(k, {1, 4, 1, 1}),
+                      .v = view(v, {1, 4, 1, 1}),
+                      .out = view(out, {1, 1, 1, 1})};
+
+  template <class Change>
+  float with(const Change& change) {
+    AttentionArgs args = plain;
+    change(args);
+    attention(Context(), args);
+    return out[0];
+  }
+};
+
+TEST_F(CppAttentionOptions, ChooseKeys) {
+  const std::array<int32_t, 2> counts{0, 2};
+  const std::array flags{true, false, true, false};
+  EXPECT_FLOAT_EQ(with([](auto& args) { args.window_left = 1; }), 6.5F);
+  EXPECT_FLOAT_EQ(with([](auto& args) { args.window_right = 1, args.k_offset = 3; }), 1.5F);
+  EXPECT_FLOAT_EQ(with([](auto& args) { args.window_left = 1, args.q_offset = 1; }), 9);
+  EXPECT_FLOAT_EQ(with([&](auto& args) { args.q_lengths = {counts.data(), int32, {1}}; }), 0);
+  EXPECT_FLOAT_EQ(with([&](auto& args) { args.kv_lengths = {&counts[1], int32, {1}}; }), 1.5F);
+  EXPECT_FLOAT_EQ(with([&](auto& args) { args.kv_starts = {&counts[1], int32, {1}}; }), 6.5F);
+  EXPECT_FLOAT_EQ(with([&](auto& args) { args.mask = {flags.data(), boolean, {4}}; }), 2.5F);
+  plain.block_size = {1, 2};
+  EXPECT_FLOAT_EQ(with([&](auto& args) { args.block_mask = {flags.data(), boolean, {2}}; }), 1.5F);
+}
+
+TEST_F(CppAttentionOptions, ChangeScores) {
+  const Floats bias{0, 200, 0, 0};
+  const Floats zero{0};
+  const Floats steep{200};
+  EXPECT_FLOAT_EQ(with([&](auto& args) { args.bias = view(bias); }), 2);
+  EXPECT_FLOAT_EQ(with([&](auto& args) { args.sinks = view(zero); }), 3.2F);
+  EXPECT_FLOAT_EQ(with([&](auto& args) { args.alibi_slopes = view(steep); }), 9);
+  k[0] = 200;
+  EXPECT_FLOAT_EQ(with([](auto& args) { args.softcap = std::log(4.0); }), 19.0F / 7);
+}
+
+TEST_F(CppAttentionOptions, DropWeights) {
+  plain.dropout = 0.5;
+  std::set<float> results;
+  for (int64_t seed = 0; seed < 8; ++seed) {
+    const float result = with([&](auto& args) { args.seed = seed; });
+    EXPECT_EQ(with([&](auto& args) { args.seed_tensor = {&seed, int64, {1}}; }), result);
+    results.insert(result);
+  }
+  EXPECT_GT(results.size(), 1U);
+}
+
+TEST_F(CppAttentionOptions, NarrowTheResult) {
+  uint16_t bits = 0;
+  plain.out = {&bits, float16, {1, 1, 1, 1}};
+  plain.out_dtype = float16;
+  attention(Context(), plain);
+  EXPECT_EQ(bits, 0x4400);  // 4
 }
 
 TEST(CppApi, MatmulAndLinear) {

@@ -24,6 +24,7 @@ void change_rows(float* floats) {
 
 constexpr auto exp_of = [](Vec x) { return cpu::exp(x); };
 constexpr auto exp2_of = [](Vec x) { return cpu::exp2(x); };
+constexpr auto tanh_of = [](Vec x) { return cpu::tanh(x); };
 constexpr auto transpose_rows = [](Vec* rows) { transpose(rows); };
 constexpr auto add_rows = [](Vec* rows) { rows[0] = reduce_add_each(rows); };
 
@@ -34,6 +35,7 @@ extern constexpr Probe probe{.name = TREADLE_QUOTE_VALUE(TREADLE_ISA),
                              .lanes = lanes,
                              .exp = map<decltype(exp_of)>,
                              .exp2 = map<decltype(exp2_of)>,
+                             .tanh = map<decltype(tanh_of)>,
                              .transpose = change_rows<decltype(transpose_rows)>,
                              .reduce_add_each = change_rows<decltype(add_rows)>,
                              .read_floats = read_floats,

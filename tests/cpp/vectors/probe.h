@@ -16,6 +16,7 @@ struct Probe {
   // Of whole vectors, in place.
   void (*exp)(float* values, int64_t count);
   void (*exp2)(float* values, int64_t count);
+  void (*tanh)(float* values, int64_t count);
 
   // Of `lanes` rows of `lanes` floats, in place. The sums replace the first row.
   void (*transpose)(float* rows);

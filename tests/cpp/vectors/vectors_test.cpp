@@ -78,6 +78,20 @@ TEST_P(Vectors, Exp) { expect_exponential(probe().exp, std::numbers::log2e); }
 
 TEST_P(Vectors, Exp2) { expect_exponential(probe().exp2, 1); }
 
+TEST_P(Vectors, Tanh) {
+  std::vector<float> x{nan, 0, infinity, -infinity, 1e30F, 1e-30F};
+  for (int at = 0; x.size() < 1 << 16; ++at) {
+    x.push_back(std::exp2(static_cast<float>(at) / 2048 - 24) * (at % 2 == 0 ? 1.0F : -1.0F));
+  }
+  std::vector<float> y = x;
+  probe().tanh(y.data(), std::ssize(y));
+  EXPECT_TRUE(std::isnan(y[0]));
+  for (size_t at = 1; at < x.size(); ++at) {
+    const double exact = std::tanh(double{x[at]});
+    ASSERT_NEAR(y[at], exact, 1e-6 * std::abs(exact)) << x[at];
+  }
+}
+
 TEST_P(Vectors, TransposesAndAddsRows) {
   const int lanes = probe().lanes;
   std::vector<float> transposed(static_cast<size_t>(lanes) * lanes);
