@@ -2,5 +2,6 @@ treadle_sources(api.cpp arguments.cpp kernels.cpp options.cpp cpu/schedule.cpp)
 treadle_cpu_sources(cpu/tiled.cpp)
 treadle_cuda_sources(cuda/tiled.cu)
 treadle_cuda_sources(sm90/plan.cpp)
-treadle_sm90_sources(sm90/queue.cu sm90/d32.cu sm90/d64.cu sm90/d128.cu sm90/d256.cu)
+treadle_sm90_sources(sm90/queue.cu sm90/d32.cu sm90/d64.cu sm90/d128.cu sm90/d256.cu
+  sm90/general.cu)
 add_subdirectory(probs)

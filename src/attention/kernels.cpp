@@ -18,6 +18,9 @@ KernelTable<Problem> kernels() {
       &sm90::d128_tall,
       &sm90::d128,
       &sm90::d256,
+      &sm90::d64_general,
+      &sm90::d128_general,
+      &sm90::d256_general,
       &cuda_tiled,
 #endif
       TREADLE_CPU_ROWS(tiled),

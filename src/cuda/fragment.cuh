@@ -98,6 +98,24 @@ __device__ __forceinline__ void transpose_quad(uint32_t (&words)[quad_size]) {
   }
 }
 
+// Writes the first `rows` rows and `width` columns. `target` is the warp's first row; it, the
+// stride and `width` are multiples of 2 elements.
+template <int columns>
+__device__ __forceinline__ void store_rows(Sums<columns>& sums, float* target, int64_t row_stride,
+                                           int rows, int width) {
+  const int own_column = 2 * lane_in_quad();
+#pragma unroll
+  for (int row = 0; row < rows_per_lane; ++row) {
+    float* const own = target + fragment_row(row) * row_stride + own_column;
+    const int end = fragment_row(row) < rows ? width - own_column : 0;
+#pragma unroll
+    for (int i = 0; i < sums.per_row; i += 2) {
+      if (4 * i < end)
+        __stcs(reinterpret_cast<float2*>(own + 4 * i), {sums(row, i), sums(row, i + 1)});
+    }
+  }
+}
+
 // Writes the first `rows` rows and `width` columns, 16 bytes to a lane. `target` is the warp's
 // first row; it, the stride and `width` are multiples of 8 elements.
 template <class Element, int columns>

@@ -1,6 +1,7 @@
 // What the warps of one block share: its shape, the kernel's arguments and shared memory.
 #pragma once
 
+#include "attention/scoring.cuh"
 #include "attention/sm90/queue.h"
 #include "attention/sm90/schedule.h"
 #include "cuda/mma.cuh"
@@ -23,16 +24,17 @@ struct Shape {
   bool queries_in_registers = false;
   bool staged_output = true;
   bool turns = true;
+  bool general = false;  // serves the options that act on scores
 
   constexpr int query_rows() const { return consumers * wgmma_rows; }
   constexpr bool is_tall() const { return consumers > 2; }
   constexpr int threads() const { return (1 + consumers) * warpgroup_size; }
 
   // A thread's registers. All start with an even share; then the producer keeps what the consumers
-  // cannot take, which is at least 24.
+  // cannot take, which is at least 24, and more if it reads block masks.
   constexpr int starting_registers() const { return 65536 / blocks_per_sm / threads() / 8 * 8; }
   constexpr int consumer_registers() const {
-    return ((1 + consumers) * starting_registers() - 24) / consumers / 8 * 8;
+    return ((1 + consumers) * starting_registers() - (general ? 40 : 24)) / consumers / 8 * 8;
   }
   constexpr int producer_registers() const {
     return (1 + consumers) * starting_registers() - consumers * consumer_registers();
@@ -43,8 +45,8 @@ struct Arguments {
   RowMap q, k, v, out;
   Schedule schedule;
   Queue* queue;    // null if no block has more than one tile
-  unsigned tiles;  // of a dense batch
-  float scale;     // times log2(e)
+  unsigned tiles;  // of a batch without slots
+  Scales scales;
 };
 
 // Tells the other warps which tiles the scheduling thread took. It needs no barrier against
@@ -60,10 +62,9 @@ class Mailbox {
     for (Barrier& barrier : posted_) barrier.init(1);
   }
 
-  __device__ __forceinline__ void post(Position& at, const Tile& tile) {
+  __device__ __forceinline__ void post(Position at, const Tile& tile) {
     tiles_[at.stage()] = tile;
     posted_[at.stage()].arrive();
-    at.advance();
   }
 
   __device__ __forceinline__ const Tile& receive(Position& at) {
@@ -76,6 +77,12 @@ class Mailbox {
  private:
   Tile tiles_[slots];
   Barrier posted_[slots];
+};
+
+// Which of a tile's keys a stage holds.
+struct KeyStep {
+  int offset;
+  bool blocks_differ;  // the block mask hides some of their scores
 };
 
 template <Shape shape>
@@ -98,6 +105,7 @@ struct Shared {
   KeyTile values[shape.stages];
   OutputTile outputs[shape.staged_output ? shape.consumers * warps_per_group : 1];
   Mailbox mailbox;
+  KeyStep key_steps[shape.stages];  // of a general kernel
   Pipeline<shape.query_stages> query_pipelines[shape.consumers];
   Pipeline<shape.stages> key_pipeline;
   Pipeline<shape.stages> value_pipeline;

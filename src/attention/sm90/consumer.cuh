@@ -1,8 +1,9 @@
-// A warpgroup that computes attention for 64 queries of each of its block's tiles.
+// What a warpgroup does to compute attention for 64 queries of each of its block's tiles.
 //
 // A step multiplies the queries with one tile of keys and, right behind that, the last step's
 // weights with their values. The softmax then runs while the tensor cores work on that second
-// product and on the other consumers'. The steps of successive tiles form one unbroken chain.
+// product and on the other consumers'. plain_steps.cuh and general_steps.cuh put the steps
+// together.
 #pragma once
 
 #include "attention/sm90/block.cuh"
@@ -13,6 +14,8 @@ namespace treadle::attention::sm90 {
 template <class Element, Shape shape>
 class Consumer {
  public:
+  using Scores = cuda::Sums<shape.key_rows>;
+
   __device__ Consumer(const Arguments& arguments, Shared<shape>& shared, int warp)
       : arguments_(arguments),
         shared_(shared),
@@ -20,162 +23,34 @@ class Consumer {
         group_(warp / warps_per_group),
         turns_(group_) {}
 
-  __device__ __forceinline__ void run() {
-    receive_tile();
-    while (block_steps_ > 0) {
-      if (steps_ == 0) {
-        wait_for_queries();
-        release_queries();
-        skip_steps(block_steps_);
-        receive_tile();
-        continue;
-      }
-
-      // The chain ends where this warpgroup has fewer steps than its block, or no next tile.
-      first_step();
-      const Tile* last = nullptr;
-      int unneeded = 0;
-      while (true) {
-#pragma unroll 1
-        for (int step = 1; step < steps_; ++step) middle_step(step);
-        last = tile_;
-        unneeded = block_steps_ - steps_;
-        if (unneeded > 0) break;
-        receive_tile();
-        if (steps_ == 0) break;
-        bridging_step(*last);
-      }
-      last_step(*last);
-      if (unneeded > 0) {
-        skip_steps(unneeded);
-        receive_tile();
-      }
-    }
-    if (shape.staged_output) wait_for_store();
-  }
-
- private:
-  using Scores = cuda::Sums<shape.key_rows>;
-
-  __device__ __forceinline__ void first_step() {
-    Scores scores;
-    take_queries();
-    wait_for_keys();
-    turns_.take();
-    start_scores(scores);
-    turns_.pass();
-
-    finish_scores<0>(scores, 0);
-    release_operands(0);
-    softmax_.start(scores, arguments_.scale);
-    weights_.round_from(scores);
-    out_.clear();
-  }
-
-  // Bets that the maxima so far will do, and computes the scores again if they do not.
-  __device__ __forceinline__ void middle_step(int step) {
-    Scores scores;
-    RowValues sums;
-    start_both(scores);
-
-    finish_scores<1>(scores, step);
-    const bool fits = softmax_.try_old_maxima<Element>(scores, arguments_.scale, sums);
-    finish_values();
-    weights_.round_from(scores);
-    pin(weights_);
-
-    if (__builtin_expect(all_in_warpgroup(fits, vote_barrier()), 1)) {
-      softmax_.accept(sums);
-    } else {
-      RowValues corrections;
-      start_scores(scores);
-      finish_scores<0>(scores, step);
-      softmax_.update(scores, arguments_.scale, corrections);
-      weights_.round_from(scores);
-      out_.scale_rows(corrections);
-    }
-    release_operands(step);
-  }
-
-  // The last step of `ending` and the first of the next tile, in one.
-  __device__ __forceinline__ void bridging_step(const Tile& ending) {
-    Scores scores;
-    RowValues factors;
-    take_queries();
-    start_both(scores);
-    finish_softmax(ending, factors);
-
-    finish_scores<1>(scores, 0);
-    release_operands(0);
-    softmax_.start(scores, arguments_.scale);
-    finish_values();
-    weights_.round_from(scores);
-    store_output(ending, factors);
-    out_.clear();
-  }
-
-  __device__ __forceinline__ void last_step(const Tile& ending) {
-    RowValues factors;
-    start_values();
-    finish_softmax(ending, factors);
-    finish_values();
-    store_output(ending, factors);
-  }
-
-  // Keeps the rings and the turns going for the other consumers.
-  __device__ __forceinline__ void skip_steps(int count) {
-#pragma unroll 1
-    for (int step = 0; step < count; ++step) {
-      wait_for_keys();
-      turns_.take();
-      turns_.pass();
-      shared_.key_pipeline.release(key_at_);
-      shared_.value_pipeline.wait(value_at_);
-      shared_.value_pipeline.release(value_at_);
-    }
-  }
-
-  __device__ __forceinline__ void receive_tile() {
-    tile_ = &shared_.mailbox.receive(mail_);
-    const Tile tile = *tile_;
-    const int first_row = group_ * wgmma_rows;
-    const int end_row = min(first_row + wgmma_rows, tile.queries.count);
-    block_steps_ = uniform(tile.exists() ? tile.steps(tile.queries.count, shape.key_rows) : 0);
-    steps_ = uniform(first_row < end_row ? tile.steps(end_row, shape.key_rows) : 0);
-    clear_steps_ = uniform(tile.band().key_end(warp_row()) / unsigned(shape.key_rows));
-  }
-
-  // The named barriers after those of the turns.
-  __device__ __forceinline__ int vote_barrier() const {
-    return shape.consumers == 1 ? 1 : 1 + shape.consumers + group_;
-  }
-
+  // The first of a tile's rows that belong to this warpgroup, and to this warp.
+  __device__ __forceinline__ int group_row() const { return group_ * wgmma_rows; }
   __device__ __forceinline__ int warp_row() const { return warp_ * cuda::fragment_rows; }
 
-  __device__ __forceinline__ void wait_for_keys() { shared_.key_pipeline.wait(key_at_); }
-
-  __device__ __forceinline__ void wait_for_queries() {
-    shared_.query_pipelines[group_].wait(query_at_);
-  }
-
-  __device__ __forceinline__ void release_queries() {
-    shared_.query_pipelines[group_].release(query_at_);
-  }
+  __device__ __forceinline__ const Tile& receive_tile() { return shared_.mailbox.receive(mail_); }
 
   __device__ __forceinline__ void take_queries() {
-    wait_for_queries();
+    shared_.query_pipelines[group_].wait(query_at_);
     if constexpr (shape.queries_in_registers) {
       load_operand(queries_, shared_.queries[group_][query_at_.stage()], warp_row() % wgmma_rows);
     }
   }
 
-  __device__ __forceinline__ void start_both(Scores& scores) {
-    wait_for_keys();
-    turns_.take();
-    start_scores(scores);
-    start_values();
-    turns_.pass();
+  __device__ __forceinline__ void skip_queries() {
+    shared_.query_pipelines[group_].wait(query_at_);
+    shared_.query_pipelines[group_].release(query_at_);
   }
+
+  // Waits for the step's keys, and then for this warpgroup's turn at the tensor cores.
+  __device__ __forceinline__ void take_turn() {
+    shared_.key_pipeline.wait(key_at_);
+    turns_.take();
+  }
+
+  __device__ __forceinline__ void pass_turn() { turns_.pass(); }
+
+  // Between `take_turn` and `release_operands`, in a general kernel.
+  __device__ __forceinline__ KeyStep key_step() const { return shared_.key_steps[key_at_.stage()]; }
 
   __device__ __forceinline__ void start_scores(Scores& scores) {
     const auto& keys = shared_.keys[key_at_.stage()];
@@ -187,33 +62,49 @@ class Consumer {
     }
   }
 
-  template <int later_products>
-  __device__ __forceinline__ void finish_scores(Scores& scores, int step) {
-    wait_for_product<later_products>(scores);
-    if (step >= clear_steps_) mask(scores, tile_->band(warp_row()), step * shape.key_rows);
-  }
-
-  __device__ __forceinline__ void release_operands(int step) {
+  // After the scores of a tile's `step`, out of `steps`.
+  __device__ __forceinline__ void release_operands(int step, int steps) {
     shared_.key_pipeline.release(key_at_);
-    if (step == (shape.queries_in_registers ? 0 : steps_ - 1)) release_queries();
+    if (step == (shape.queries_in_registers ? 0 : steps - 1)) {
+      shared_.query_pipelines[group_].release(query_at_);
+    }
   }
 
-  __device__ __forceinline__ void start_values() {
-    shared_.value_pipeline.wait(value_at_);
-    pin(out_);
+  // Starts out += weights * values. Unless `is_real`, it touches no ring and `out` ends as garbage.
+  __device__ __forceinline__ void start_values(bool is_real = true) {
+    if (is_real) shared_.value_pipeline.wait(value_at_);
+    pin(out);
     begin_products();
-    start_adding_product(out_, weights_, shared_.values[value_at_.stage()]);
+    start_adding_product(out, weights,
+                         is_real ? shared_.values[value_at_.stage()] : shared_.keys[0]);
   }
 
-  __device__ __forceinline__ void finish_values() {
-    wait_for_product<0>(out_);
-    shared_.value_pipeline.release(value_at_);
+  __device__ __forceinline__ void finish_values(bool is_real = true) {
+    wait_for_product<0>(out);
+    if (is_real) shared_.value_pipeline.release(value_at_);
+  }
+
+  // Keeps the rings and the turns going for the other consumers.
+  __device__ __forceinline__ void skip_steps(int count) {
+#pragma unroll 1
+    for (int step = 0; step < count; ++step) {
+      take_turn();
+      pass_turn();
+      shared_.key_pipeline.release(key_at_);
+      shared_.value_pipeline.wait(value_at_);
+      shared_.value_pipeline.release(value_at_);
+    }
+  }
+
+  // Whether it holds in the whole warpgroup. The named barriers follow those of the turns.
+  __device__ __forceinline__ bool all_agree(bool condition) const {
+    return all_in_warpgroup(condition, shape.consumers == 1 ? 1 : 1 + shape.consumers + group_);
   }
 
   // Stores the log-sum-exps, and gives the factors that normalise the output.
   __device__ __forceinline__ void finish_softmax(const Tile& tile, RowValues& factors) {
     RowValues lse;
-    softmax_.finish(factors, lse);
+    softmax.finish(arguments_.scales.softmax, tile.sink, factors, lse);
     const View& view = arguments_.schedule.problem().lse;
     if (view.data == nullptr) return;
     const int own = cuda::lane_in_quad();
@@ -224,21 +115,36 @@ class Consumer {
   }
 
   __device__ __forceinline__ void store_output(const Tile& tile, const RowValues& factors) {
-    cuda::Operand<Element, shape.head_dim> rounded;
-    out_.scale_rows(factors);
-    rounded.round_from(out_);
+    const Problem& problem = arguments_.schedule.problem();
     const Box box = box_of(tile.batch, tile.head, tile.queries, warp_row(), cuda::fragment_rows);
-    if constexpr (shape.staged_output) {
-      store_fragment(rounded, shared_.outputs[warp_], arguments_.out, box);
-    } else {
-      const Problem& problem = arguments_.schedule.problem();
-      cuda::store_rows(rounded, problem.out.at<Element>(box.batch, box.first, box.head),
+    out.scale_rows(factors);
+    if (shape.general && problem.out_dtype == DType::float32) {
+      cuda::store_rows(out, problem.out.at<float>(box.batch, box.first, box.head),
                        problem.out.row_stride, box.count, problem.value_dim);
+    } else {
+      cuda::Operand<Element, shape.head_dim> rounded;
+      rounded.round_from(out);
+      if constexpr (shape.staged_output) {
+        store_fragment(rounded, shared_.outputs[warp_], arguments_.out, box);
+      } else {
+        cuda::store_rows(rounded, problem.out.at<Element>(box.batch, box.first, box.head),
+                         problem.out.row_stride, box.count, problem.value_dim);
+      }
     }
     // Otherwise ptxas takes the whole loop for divergent, and keeps nothing in uniform registers.
     __syncwarp();
   }
 
+  // Shared memory must outlive the stores that read it.
+  __device__ __forceinline__ void leave() {
+    if (shape.staged_output) wait_for_store();
+  }
+
+  Softmax softmax;
+  cuda::Operand<Element, shape.key_rows> weights;
+  cuda::Sums<shape.head_dim> out;
+
+ private:
   const Arguments& arguments_;
   Shared<shape>& shared_;
   const int warp_;   // among the block's consumers
@@ -249,16 +155,7 @@ class Consumer {
   Cursor<shape.query_stages> query_at_;
   Cursor<shape.stages> key_at_;
   Cursor<shape.stages> value_at_;
-
-  const Tile* tile_;
-  int block_steps_;  // none when the work has ended
-  int steps_;        // those that this warpgroup needs
-  int clear_steps_;  // those in which this warp needs no mask
-
   cuda::Operand<Element, shape.head_dim> queries_;
-  cuda::Operand<Element, shape.key_rows> weights_;
-  cuda::Sums<shape.head_dim> out_;
-  Softmax softmax_;
 };
 
 }  // namespace treadle::attention::sm90

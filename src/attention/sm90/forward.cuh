@@ -2,9 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <numbers>
+#include <type_traits>
 
-#include "attention/sm90/consumer.cuh"
+#include "attention/sm90/general_steps.cuh"
+#include "attention/sm90/plain_steps.cuh"
 #include "attention/sm90/plan.h"
 #include "attention/sm90/producer.cuh"
 #include "core/kernel.h"
@@ -28,7 +29,9 @@ __global__ void __launch_bounds__(Variant::shape.threads(), Variant::shape.block
     Producer<shape>(arguments, shared).run(warp);
   } else {
     grow_registers<shape.consumer_registers()>();
-    Consumer<Element, shape>(arguments, shared, warp - warps_per_group).run();
+    using Steps =
+        std::conditional_t<shape.general, GeneralSteps<Element, shape>, PlainSteps<Element, shape>>;
+    Steps(arguments, shared, warp - warps_per_group).run();
   }
 }
 
@@ -37,9 +40,9 @@ void launch_forward(const Problem& problem, const Launch& launch) {
   constexpr Shape shape = Variant::shape;
   constexpr int panel = Shared<shape>::KeyTile::panel_columns;
   const int resident = launch.device().multiprocessors * shape.blocks_per_sm;
-  const auto slots = static_cast<int>(Schedule::most_slots(problem, shape.query_rows()));
+  const auto slots = static_cast<int>(Schedule::most_tiles(problem, shape.query_rows()));
   const int tiles = slots * problem.heads;
-  const bool needs_queue = problem.packed || tiles > resident;
+  const bool needs_queue = Schedule::needs_slots(problem) || tiles > resident;
 
   const Tensors tensors(problem);
   const Arguments arguments{
@@ -47,10 +50,10 @@ void launch_forward(const Problem& problem, const Launch& launch) {
       .k = RowMap::of(tensors.k, shape.key_rows, panel),
       .v = RowMap::of(tensors.v, shape.key_rows, panel),
       .out = shape.staged_output ? RowMap::of(tensors.out, cuda::fragment_rows, panel) : RowMap{},
-      .schedule = {problem, shape.query_rows(), resident},
+      .schedule = {problem, shape.query_rows(), shape.key_rows, resident},
       .queue = needs_queue ? static_cast<Queue*>(launch.workspace) : nullptr,
       .tiles = static_cast<unsigned>(tiles),
-      .scale = static_cast<float>(problem.scale * std::numbers::log2e)};
+      .scales = Scales(problem)};
   if (needs_queue) open_queue(arguments.queue, arguments.schedule, slots, launch);
   cuda::launch_kernel(forward_kernel<Element, Variant>,
                       {.blocks = static_cast<unsigned>(std::min(tiles, resident)),
@@ -65,8 +68,10 @@ template <class Variant>
 constexpr Kernel<Problem> forward_row(const char* name) {
   return {.name = name,
           .target = Target::sm90,
-          .refuse = [](const Problem& problem,
-                       const Device&) { return refuse(problem, Variant::shape.head_dim); },
+          .refuse =
+              [](const Problem& problem, const Device&) {
+                return refuse(problem, Variant::shape.head_dim, Variant::shape.general);
+              },
           .suits =
               [](const Problem& problem, const Device& device) {
                 return !Variant::shape.is_tall() ||

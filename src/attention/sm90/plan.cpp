@@ -17,11 +17,29 @@ constexpr int channels_per_chunk = 8;
 RowMap::Tensor tensor_of(const Problem& problem, const View& view, int rows, int heads,
                          int channels) {
   return {.data = view.data,
-          .batch = {problem.batch, view.batch_stride},
+          .batch = {problem.packed ? 1 : problem.batch, view.batch_stride},
           .row = {rows, view.row_stride},
           .head = {heads, view.head_stride},
           .channels = channels,
-          .ragged = problem.packed};
+          .ragged = Schedule::needs_slots(problem)};
+}
+
+const char* refuse_plain(const Problem& problem) {
+  if (problem.scale < std::numeric_limits<float>::min()) return "needs a positive scale";
+  return refuse_options_but(problem, {Option::window, Option::offsets, Option::q_lengths,
+                                      Option::kv_lengths, Option::kv_starts, Option::sinks});
+}
+
+const char* refuse_general(const Problem& problem) {
+  if (problem.out_dtype != problem.dtype && problem.out_dtype != DType::float32) {
+    return "needs out_dtype to be q's or float32";
+  }
+  const Dropout& dropout = problem.scores.dropout;
+  if (dropout && problem.kv_starts) return "does not take dropout together with kv_starts";
+  if (dropout && dropout.k_offset % Dropout::span != 0) {
+    return "needs k_offset to be a multiple of 32 for dropout";
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -33,8 +51,9 @@ Tensors::Tensors(const Problem& problem)
       out(tensor_of(problem, problem.out, problem.queries.rows, problem.heads, problem.value_dim)) {
 }
 
-const char* refuse(const Problem& problem, int most_channels) {
-  if (const char* reason = refuse_options_but(problem, {})) return reason;
+const char* refuse(const Problem& problem, int most_channels, bool is_general) {
+  if (const char* reason = is_general ? refuse_general(problem) : refuse_plain(problem))
+    return reason;
   if (problem.dtype == DType::float32) return "needs float16 or bfloat16";
   if (std::max(problem.head_dim, problem.value_dim) > most_channels) {
     return "needs head sizes up to the one in its name";
@@ -42,7 +61,6 @@ const char* refuse(const Problem& problem, int most_channels) {
   if (problem.head_dim % channels_per_chunk != 0 || problem.value_dim % channels_per_chunk != 0) {
     return "needs head sizes that are multiples of 8";
   }
-  if (problem.scale < std::numeric_limits<float>::min()) return "needs a positive scale";
   if (problem.keys.rows == 0) return "needs k to have a token";
   for (const View* view : {&problem.q, &problem.k, &problem.v, &problem.out}) {
     if (view->channel_stride != 1) return "needs a dense last axis";
@@ -51,8 +69,8 @@ const char* refuse(const Problem& problem, int most_channels) {
   for (const RowMap::Tensor* tensor : {&tensors.q, &tensors.k, &tensors.v, &tensors.out}) {
     if (const char* reason = RowMap::refuse(*tensor)) return reason;
   }
-  const int most_slots = std::numeric_limits<int>::max() / std::max(problem.heads, 1);
-  if (Schedule::most_slots(problem, consumer_rows) > most_slots) {
+  const int most_tiles = std::numeric_limits<int>::max() / std::max(problem.heads, 1);
+  if (Schedule::most_tiles(problem, consumer_rows) > most_tiles) {
     return "needs fewer than 2^31 tiles of 64 queries";
   }
   return nullptr;
@@ -73,8 +91,8 @@ bool tall_tiles_pay(const Problem& problem, const Device& device, int consumers)
 }
 
 size_t workspace_bytes(const Problem& problem, const Device& device) {
-  const int64_t slots = Schedule::most_slots(problem, consumer_rows);
-  if (problem.packed) return Queue::bytes(slots);
+  const int64_t slots = Schedule::most_tiles(problem, consumer_rows);
+  if (Schedule::needs_slots(problem)) return Queue::bytes(slots);
   return slots * problem.heads > device.multiprocessors ? Queue::bytes(0) : 0;
 }
 

@@ -17,7 +17,7 @@ struct Tensors {
 };
 
 // Why a kernel for head sizes up to `most_channels` cannot serve the problem, or null if it can.
-const char* refuse(const Problem& problem, int most_channels);
+const char* refuse(const Problem& problem, int most_channels, bool is_general);
 
 // Tall tiles read keys less often and hide the softmax better, but leave consumers idle on short
 // sequences, and multiprocessors idle on small problems.

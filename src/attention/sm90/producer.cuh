@@ -1,5 +1,6 @@
-// The warpgroup that chooses tiles and loads them. Keys, values and queries each have a thread in a
-// warp of their own, so that none waits for another's buffer.
+// The warpgroup that chooses tiles and loads them. Keys, values and queries each have a warp of
+// their own, so that none waits for another's buffer. One lane of each runs in a plain kernel; in a
+// general one all do, to read the block mask together.
 #pragma once
 
 #include "attention/sm90/block.cuh"
@@ -13,15 +14,17 @@ class Producer {
       : arguments_(arguments), shared_(shared) {}
 
   __device__ __forceinline__ void run(int warp) {
-    if (!elect_one()) return;
+    if (!shape.general && !elect_one()) return;
     if (warp == 0) schedule_and_load_keys();
     if (warp == 1) load_values();
-    if (warp == 2) load_queries();
+    if (warp == 2 && is_leader()) load_queries();
   }
 
  private:
   using QueryTile = typename Shared<shape>::QueryTile;
   using KeyTile = typename Shared<shape>::KeyTile;
+
+  __device__ __forceinline__ static bool is_leader() { return !shape.general || elect_one(); }
 
   // Taking a tile as late as this lets it go to the block that will be free first.
   __device__ __forceinline__ void schedule_and_load_keys() {
@@ -30,31 +33,56 @@ class Producer {
 
     const Schedule& schedule = arguments_.schedule;
     Queue* const queue = arguments_.queue;
-    const bool packed = schedule.problem().packed;
-    const unsigned tiles = packed ? queue->tiles : arguments_.tiles;
+    const unsigned tiles = schedule.has_slots() ? queue->tiles : arguments_.tiles;
     Cursor<shape.stages> at;
-    for (unsigned index = blockIdx.x; index < tiles;) {
-      const Tile tile =
-          packed ? schedule.packed_tile(index, queue->slots()) : schedule.dense_tile(index);
-      shared_.mailbox.post(mail_, tile);
-      stream(tile, arguments_.k, shared_.keys, shared_.key_pipeline, at);
-      index = gridDim.x + (queue != nullptr ? atomicAdd(&queue->taken, 1) : index);
+    for (unsigned index = blockIdx.x; index < tiles; index = next_index()) {
+      Tile tile = schedule.tile(index, Queue::slots(queue));
+      tile.steps = count_steps(tile);
+      post(tile);
+      for_each_step(tile, [&](KeyStep step) {
+        if (is_leader()) {
+          shared_.key_pipeline.wait_until_free(at);
+          if (shape.general) shared_.key_steps[at.stage()] = step;
+          load(shared_.keys[at.stage()], arguments_.k, tile, step,
+               shared_.key_pipeline.expect(at, sizeof(KeyTile)));
+        }
+        at.advance();
+      });
     }
-    shared_.mailbox.post(mail_, Tile{});
+    post(Tile{});
+  }
+
+  __device__ __forceinline__ unsigned next_index() const {
+    if (arguments_.queue == nullptr) return ~0U;
+    unsigned taken = 0;
+    if (!shape.general || lane_index() == 0) taken = atomicAdd(&arguments_.queue->taken, 1);
+    return gridDim.x + (shape.general ? uniform(taken) : taken);
+  }
+
+  __device__ __forceinline__ void post(const Tile& tile) {
+    if (is_leader()) shared_.mailbox.post(mail_, tile);
+    mail_.advance();
   }
 
   __device__ __forceinline__ void load_values() {
     prefetch_map(arguments_.v);
     Cursor<shape.stages> at;
-    for (Tile tile; (tile = shared_.mailbox.receive(mail_)).exists();) {
-      stream(tile, arguments_.v, shared_.values, shared_.value_pipeline, at);
+    for (Tile tile; (tile = shared_.mailbox.receive(mail_)).steps > 0;) {
+      for_each_step(tile, [&](KeyStep step) {
+        if (is_leader()) {
+          shared_.value_pipeline.wait_until_free(at);
+          load(shared_.values[at.stage()], arguments_.v, tile, step,
+               shared_.value_pipeline.expect(at, sizeof(KeyTile)));
+        }
+        at.advance();
+      });
     }
   }
 
   __device__ __forceinline__ void load_queries() {
     prefetch_map(arguments_.q);
     Cursor<shape.query_stages> at;
-    for (Tile tile; (tile = shared_.mailbox.receive(mail_)).exists(); at.advance()) {
+    for (Tile tile; (tile = shared_.mailbox.receive(mail_)).steps > 0; at.advance()) {
       const auto box = [&](int consumer) {
         return box_of(tile.batch, tile.head, tile.queries, consumer * wgmma_rows, wgmma_rows);
       };
@@ -67,24 +95,70 @@ class Producer {
       }
 #pragma unroll 1
       for (int consumer = 0; consumer < shape.consumers; ++consumer) {
-        Barrier& done = shared_.query_pipelines[consumer].acquire(at, sizeof(QueryTile));
-        start_load(shared_.queries[consumer][at.stage()], arguments_.q, box(consumer), done,
-                   Reuse::none);
+        auto& pipeline = shared_.query_pipelines[consumer];
+        pipeline.wait_until_free(at);
+        start_load(shared_.queries[consumer][at.stage()], arguments_.q, box(consumer),
+                   pipeline.expect(at, sizeof(QueryTile)), Reuse::none);
       }
     }
   }
 
-  // Sends a tile's keys or values through their ring.
-  __device__ __forceinline__ void stream(const Tile& tile, const RowMap& map, KeyTile* ring,
-                                         Pipeline<shape.stages>& pipeline,
-                                         Cursor<shape.stages>& at) {
-    const int steps = tile.steps(tile.queries.count, shape.key_rows);
+  __device__ __forceinline__ static void load(KeyTile& buffer, const RowMap& map, const Tile& tile,
+                                              KeyStep step, Barrier& done) {
+    start_load(buffer, map,
+               box_of(tile.batch, tile.kv_head, tile.keys, step.offset, shape.key_rows), done);
+  }
+
+  __device__ __forceinline__ const BlockMask& block_mask() const {
+    return arguments_.schedule.problem().scores.block_mask;
+  }
+
+  // What the block mask shows of the tile of keys at `offset`.
+  __device__ __forceinline__ Coverage coverage(const Tile& tile, int offset) const {
+    const int end = min(offset + shape.key_rows, tile.band().key_end(tile.queries.count - 1));
+    if (offset >= end) return Coverage::none;
+    return block_mask().coverage(tile.batch, tile.head, tile.first_query,
+                                 tile.first_query + tile.queries.count, tile.first_key + offset,
+                                 tile.first_key + end);
+  }
+
+  // Calls `visit(first, shown, mixed)` for 32 tiles of keys at a time, with a bit for each.
+  template <class Visit>
+  __device__ __forceinline__ void scan_blocks(const Tile& tile, Visit visit) const {
+    const int span = tile.steps_before(tile.queries.count, shape.key_rows);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, at.advance()) {
-      const Box box =
-          box_of(tile.batch, tile.kv_head, tile.keys, step * shape.key_rows, shape.key_rows);
-      start_load(ring[at.stage()], map, box, pipeline.acquire(at, sizeof(KeyTile)));
+    for (int first = 0; first < span; first += cuda::warp_size) {
+      const Coverage own = coverage(tile, (first + lane_index()) * shape.key_rows);
+      visit(first, __ballot_sync(cuda::all_lanes, own != Coverage::none),
+            __ballot_sync(cuda::all_lanes, own == Coverage::some));
     }
+  }
+
+  __device__ __forceinline__ int count_steps(const Tile& tile) const {
+    if (!shape.general || !block_mask())
+      return tile.steps_before(tile.queries.count, shape.key_rows);
+    int steps = 0;
+    scan_blocks(tile, [&](int, uint32_t shown, uint32_t) { steps += __popc(shown); });
+    return max(steps, 1);
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_step(const Tile& tile, Visit visit) const {
+    if (!shape.general || !block_mask()) {
+#pragma unroll 1
+      for (int step = 0; step < tile.steps; ++step) visit({step * shape.key_rows, false});
+      return;
+    }
+    bool shows_any = false;
+    scan_blocks(tile, [&](int first, uint32_t shown, uint32_t mixed) {
+#pragma unroll 1
+      for (; shown != 0; shown &= shown - 1) {
+        const int bit = __ffs(shown) - 1;
+        visit({(first + bit) * shape.key_rows, (mixed >> bit & 1) != 0});
+        shows_any = true;
+      }
+    });
+    if (!shows_any) visit({tile.keys.count, false});  // past the last key
   }
 
   const Arguments& arguments_;

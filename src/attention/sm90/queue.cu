@@ -6,47 +6,44 @@
 namespace treadle::attention::sm90 {
 namespace {
 
-constexpr int packed_threads = 512;
+constexpr int slot_threads = 512;
 
-__global__ void open_dense_queue(Queue* queue) {
+__global__ void open_bare_queue(Queue* queue) {
   cuda::allow_next_kernel();
   cuda::wait_for_previous_kernel();
   queue->taken = 0;
 }
 
-// One block, with a thread for each sequence.
-__global__ void __launch_bounds__(packed_threads)
-    open_packed_queue(Queue* queue, const __grid_constant__ Schedule schedule, int64_t capacity,
-                      cuda::Fault* fault) {
-  using Scan = cub::BlockScan<int64_t, packed_threads, cub::BLOCK_SCAN_WARP_SCANS>;
+// One block, with a thread for each entry.
+__global__ void __launch_bounds__(slot_threads)
+    open_slotted_queue(Queue* queue, const __grid_constant__ Schedule schedule, int64_t capacity,
+                       cuda::Fault* fault) {
+  using Scan = cub::BlockScan<int64_t, slot_threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_memory;
   cuda::allow_next_kernel();
   cuda::wait_for_previous_kernel();
 
   const Problem& problem = schedule.problem();
-  const int sequences = problem.batch + 2;
   int64_t filled = 0;
-  for (int base = 0; base < sequences; base += packed_threads) {
-    const int index = base + static_cast<int>(threadIdx.x);
-    Slot sequence;
-    if (index < sequences) sequence = packed_sequence(problem, index);
-    if (index < problem.batch &&
-        !(problem.queries.is_valid(index) && problem.keys.is_valid(index))) {
-      *fault = cuda::Fault::bad_offsets;
-    }
+  for (int base = 0; base < Entry::count(problem); base += slot_threads) {
+    const Entry entry(problem, base + static_cast<int>(threadIdx.x));
+    if (entry.fault != Fault::none) *fault = entry.fault;
 
-    const int64_t tiles = schedule.tiles_of(sequence.queries);
+    const int64_t tiles = schedule.tiles_of(entry.sequence) + schedule.tiles_of(entry.padding);
     int64_t before = 0;
     int64_t total = 0;
     Scan(scan_memory).ExclusiveSum(tiles, before, total);
     __syncthreads();
 
     // Only bad offsets, which let sequences overlap, can ask for more than the capacity.
-    const int64_t first = filled + before;
-    sequence.first_slot = static_cast<int>(first);
-    for (int64_t slot = first; slot < min(first + tiles, capacity); ++slot) {
-      queue->slots()[slot] = sequence;
-    }
+    int64_t slot = filled + before;
+    const auto fill = [&](Span span) {
+      const int64_t end = min(slot + schedule.tiles_of(span), capacity);
+      span.first_slot = static_cast<int>(slot);
+      for (; slot < end; ++slot) Queue::slots(queue)[slot] = span;
+    };
+    fill(entry.sequence);
+    fill(entry.padding);
     filled = min(filled + total, capacity);
   }
   if (threadIdx.x == 0)
@@ -56,16 +53,16 @@ __global__ void __launch_bounds__(packed_threads)
 }  // namespace
 
 void prepare_queue_kernels() {
-  cuda::load_kernel(open_dense_queue);
-  cuda::load_kernel(open_packed_queue);
+  cuda::load_kernel(open_bare_queue);
+  cuda::load_kernel(open_slotted_queue);
 }
 
 void open_queue(Queue* queue, const Schedule& schedule, int capacity, const Launch& launch) {
-  if (schedule.problem().packed) {
-    cuda::launch_kernel(open_packed_queue, {.threads = packed_threads, .starts_early = true},
-                        launch, queue, schedule, capacity, cuda::context_of(launch).fault_flag());
+  if (schedule.has_slots()) {
+    cuda::launch_kernel(open_slotted_queue, {.threads = slot_threads, .starts_early = true}, launch,
+                        queue, schedule, capacity, cuda::context_of(launch).fault_flag());
   } else {
-    cuda::launch_kernel(open_dense_queue, {.starts_early = true}, launch, queue);
+    cuda::launch_kernel(open_bare_queue, {.starts_early = true}, launch, queue);
   }
 }
 

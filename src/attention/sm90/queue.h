@@ -9,19 +9,21 @@
 
 namespace treadle::attention::sm90 {
 
-// A packed batch's slots follow it in memory.
-struct alignas(Slot) Queue {
+// The slots, if any, follow it in memory.
+struct alignas(Span) Queue {
   unsigned taken;  // tiles beyond each block's first, which is that of its index
-  unsigned tiles;  // of a packed batch
+  unsigned tiles;  // of a batch with slots
 
-  TREADLE_HOST_DEVICE Slot* slots() { return reinterpret_cast<Slot*>(this + 1); }
+  TREADLE_HOST_DEVICE static Span* slots(Queue* queue) {
+    return reinterpret_cast<Span*>(queue + 1);
+  }
 
-  static constexpr size_t bytes(int64_t slots) { return sizeof(Queue) + slots * sizeof(Slot); }
+  static constexpr size_t bytes(int64_t slots) { return sizeof(Queue) + slots * sizeof(Span); }
 };
 
 void prepare_queue_kernels();
 
-// Enqueues a kernel that sets the queue up and checks a packed batch's offsets. It fills at most
+// Enqueues a kernel that sets the queue up and checks offsets and lengths. It fills at most
 // `capacity` slots.
 void open_queue(Queue* queue, const Schedule& schedule, int capacity, const Launch& launch);
 

@@ -1,4 +1,4 @@
-// The Hopper kernels' rows of attention's table. Each head size has a file that holds their shapes.
+// The Hopper kernels' rows of attention's table. The .cu files hold their shapes.
 #pragma once
 
 #include "attention/problem.h"
@@ -7,5 +7,6 @@
 namespace treadle::attention::sm90 {
 
 extern const Kernel<Problem> d32, d64_tall, d64, d128_tall, d128, d256;
+extern const Kernel<Problem> d64_general, d128_general, d256_general;
 
 }  // namespace treadle::attention::sm90

@@ -69,9 +69,13 @@ class Pipeline {
     }
   }
 
-  // Waits until the stage is free, and returns the barrier that copies of `bytes` must signal.
-  __device__ __forceinline__ Barrier& acquire(Cursor<stages> at, uint32_t bytes) {
+  __device__ __forceinline__ void wait_until_free(Cursor<stages> at) {
     empty_[at.stage()].wait(at.lap_parity() ^ 1);
+  }
+
+  // For a free stage: returns the barrier that copies of `bytes` must signal. Readers then see this
+  // thread's earlier writes too.
+  __device__ __forceinline__ Barrier& expect(Cursor<stages> at, uint32_t bytes) {
     full_[at.stage()].arrive_expecting(bytes);
     return full_[at.stage()];
   }

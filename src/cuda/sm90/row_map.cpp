@@ -2,7 +2,9 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <array>
+#include <limits>
 
 #include "core/error.h"
 #include "cuda/context.h"
@@ -34,6 +36,23 @@ void bind_thread() {
   check_status(cudaSetDevice(device), "bind this thread to its device");
 }
 
+// A ragged tensor's rows, counted through its whole batch.
+struct Flattened {
+  explicit Flattened(const RowMap::Tensor& tensor)
+      : row{tensor.row.size, tensor.row.size == 1 ? tensor.batch.stride : tensor.row.stride} {
+    if (row.stride != 0) batch_rows = tensor.batch.stride / row.stride;
+    const int64_t later = std::max<int64_t>(tensor.batch.size - 1, 0);
+    is_exact = batch_rows * row.stride == tensor.batch.stride &&
+               batch_rows <=
+                   (std::numeric_limits<int>::max() - 1 - row.size) / std::max<int64_t>(later, 1);
+    if (is_exact) row.size += later * batch_rows;
+  }
+
+  RowMap::Axis row;
+  int64_t batch_rows = 0;
+  bool is_exact;
+};
+
 cuuint64_t bytes(const RowMap::Axis& axis) { return axis.stride * element_bytes; }
 
 }  // namespace
@@ -46,6 +65,9 @@ const char* RowMap::refuse(const Tensor& tensor) {
     if (bytes(axis) >= stride_limit) return "needs strides from 0 to below 2^40 bytes";
     if (bytes(axis) % alignment != 0) return "needs strides that are multiples of 16 bytes";
   }
+  if (tensor.ragged && !Flattened(tensor).is_exact) {
+    return "needs, with lengths, a batch stride of whole rows, and fewer than 2^31 of them in all";
+  }
   return nullptr;
 }
 
@@ -53,7 +75,8 @@ void RowMap::prepare() { encoder(); }
 
 RowMap RowMap::of(const Tensor& tensor, int box_rows, int panel_columns) {
   constexpr int64_t wrap = (int64_t{1} << 62) / span * 4 / element_bytes;
-  const Axis row = tensor.row;
+  const Flattened flattened(tensor);
+  const Axis row = tensor.ragged ? flattened.row : tensor.row;
   using Axes = std::array<Axis, rank - 1>;
   const Axes axes = tensor.ragged ? Axes{{{span, row.stride},
                                           {row.size + 1, row.stride},
@@ -70,7 +93,7 @@ RowMap RowMap::of(const Tensor& tensor, int box_rows, int panel_columns) {
                                          static_cast<cuuint32_t>(box_rows), 1, 1, 1};
   const std::array<cuuint32_t, rank> steps{1, 1, 1, 1, 1};
 
-  RowMap result{.ragged = tensor.ragged};
+  RowMap result{.ragged = tensor.ragged, .batch_rows = static_cast<int>(flattened.batch_rows)};
   const auto encode = [&] {
     return encoder()(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, tensor.data, sizes.data(),
                      strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,

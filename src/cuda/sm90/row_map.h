@@ -19,8 +19,9 @@ struct Box {
 };
 
 // TMA clips a box only at the end of an axis: what lies beyond reads as zeros and is not written.
-// That suits a dense batch. A ragged map, which has no batch axis, clips after any `count` rows, so
-// that a sequence in a packed batch never sees its neighbour. It splits the row axis in three:
+// That suits a dense batch. A ragged map clips after any `count` rows, so that a sequence never
+// sees its neighbour or its padding. It counts rows through the whole batch, and splits that axis
+// in three:
 //
 //   axis     stride   size         coordinate
 //   clip     +row     span         span - count     the box leaves it after `count` rows
@@ -55,12 +56,15 @@ struct RowMap {
   static RowMap of(const Tensor& tensor, int box_rows, int panel_columns);
 
   TREADLE_HOST_DEVICE constexpr std::array<int32_t, rank> coordinates(Box box, int column) const {
-    if (ragged) return {column, span - box.count, box.first + box.count, box.head, span};
+    if (ragged)
+      return {column, span - box.count, box.batch * batch_rows + box.first + box.count, box.head,
+              span};
     return {column, box.first, 0, box.head, box.batch};
   }
 
   CUtensorMap map;
   bool ragged;
+  int batch_rows;  // of a ragged map: the batch stride in rows
 };
 
 }  // namespace treadle::cuda::sm90

@@ -22,25 +22,24 @@ Problem dense(int batch, int queries, int keys, Masking masking) {
           .masking = masking};
 }
 
-std::vector<Tile> dense_tiles(const Problem& problem, int tile_rows) {
-  const Schedule schedule(problem, tile_rows, blocks);
-  std::vector<Tile> tiles(Schedule::most_slots(problem, tile_rows) * problem.heads);
-  for (unsigned index = 0; index < tiles.size(); ++index) tiles[index] = schedule.dense_tile(index);
-  return tiles;
-}
-
-std::vector<Tile> packed_tiles(const Problem& problem, int tile_rows) {
-  const Schedule schedule(problem, tile_rows, blocks);
-  std::vector<Slot> slots;
-  for (int index = 0; index < problem.batch + 2; ++index) {
-    Slot sequence = packed_sequence(problem, index);
-    sequence.first_slot = static_cast<int>(slots.size());
-    slots.insert(slots.end(), schedule.tiles_of(sequence.queries), sequence);
+std::vector<Tile> tiles_of(const Problem& problem, int tile_rows) {
+  const Schedule schedule(problem, tile_rows, 128, blocks);
+  auto count = static_cast<size_t>(Schedule::most_tiles(problem, tile_rows));
+  std::vector<Span> slots;
+  if (schedule.has_slots()) {
+    for (int index = 0; index < Entry::count(problem); ++index) {
+      const Entry entry(problem, index);
+      for (Span span : {entry.sequence, entry.padding}) {
+        span.first_slot = static_cast<int>(slots.size());
+        slots.insert(slots.end(), schedule.tiles_of(span), span);
+      }
+    }
+    EXPECT_LE(slots.size(), count);
+    count = slots.size();
   }
-  EXPECT_LE(slots.size(), Schedule::most_slots(problem, tile_rows));
-  std::vector<Tile> tiles(slots.size() * problem.heads);
+  std::vector<Tile> tiles(count * problem.heads);
   for (unsigned index = 0; index < tiles.size(); ++index) {
-    tiles[index] = schedule.packed_tile(index, slots.data());
+    tiles[index] = schedule.tile(index, slots.data());
   }
   return tiles;
 }
@@ -52,10 +51,10 @@ void expect_each_query_once(const Problem& problem, const std::vector<Tile>& til
   const int batch = problem.packed ? 1 : problem.batch;
   std::vector<int> visits(static_cast<size_t>(batch) * problem.heads * problem.queries.rows);
   for (const Tile& tile : tiles) {
-    ASSERT_TRUE(tile.exists());
+    ASSERT_GT(tile.queries.count, 0);
     ASSERT_EQ(tile.kv_head, tile.head / problem.group_size());
     for (int row = 0; row < tile.queries.count; ++row) {
-      ++visits.at((tile.batch * problem.heads + tile.head) * problem.queries.rows +
+      ++visits.at((tile.batch % batch * problem.heads + tile.head) * problem.queries.rows +
                   tile.queries.first + row);
       check(tile, row);
     }
@@ -67,7 +66,7 @@ TEST(HopperSchedule, DenseTilesCoverEachQueryOnceWithItsBand) {
   for (const int tile_rows : {64, 128, 192}) {
     for (const int queries : {1, 63, 64, 65, 128, 191, 193, 385, 777}) {
       const Problem problem = dense(3, queries, 200, {.right = 0});
-      const std::vector<Tile> tiles = dense_tiles(problem, tile_rows);
+      const std::vector<Tile> tiles = tiles_of(problem, tile_rows);
       expect_each_query_once(problem, tiles, [&](const Tile& tile, int row) {
         const int query = tile.queries.first + row;
         EXPECT_EQ(tile.band().key_end(row), std::max(query + 201 - queries, 0));
@@ -88,7 +87,7 @@ TEST(HopperSchedule, PackedTilesCoverTheRowsOutsideTheOffsetsToo) {
   Problem problem = dense(4, 0, 0, {});
   problem.queries = problem.keys = layout;
   problem.packed = true;
-  expect_each_query_once(problem, packed_tiles(problem, 128), [&](const Tile& tile, int row) {
+  expect_each_query_once(problem, tiles_of(problem, 128), [&](const Tile& tile, int row) {
     const int query = tile.queries.first + row;
     if (query < offsets.front() || query >= offsets.back()) {
       EXPECT_EQ(tile.keys.count, 0);
@@ -100,20 +99,43 @@ TEST(HopperSchedule, PackedTilesCoverTheRowsOutsideTheOffsetsToo) {
   });
 }
 
+TEST(HopperSchedule, PaddedWindowedTilesSeeTheirKeysAndLoadNoPadding) {
+  const std::array<int32_t, 3> queries{300, 0, 129};
+  const std::array<int32_t, 3> keys{390, 7, 400};
+  const std::array<int32_t, 3> starts{0, 7, 205};
+  Problem problem = dense(3, 300, 400, {.left = 100, .right = 3});
+  problem.q_lengths = {queries.data(), 1, true};
+  problem.kv_lengths = {keys.data(), 1, true};
+  problem.kv_starts = {starts.data(), 1, true};
+  expect_each_query_once(problem, tiles_of(problem, 128), [&](const Tile& tile, int row) {
+    const int query = tile.queries.first + row;
+    if (query >= queries[tile.batch]) {
+      EXPECT_EQ(tile.keys.count, 0);
+      return;
+    }
+    const int diagonal = query + keys[tile.batch] - queries[tile.batch];
+    EXPECT_GE(tile.keys.first, starts[tile.batch]);
+    EXPECT_EQ(tile.keys.first + tile.keys.count, keys[tile.batch]);
+    EXPECT_EQ(tile.first_key + tile.band().key_begin(row),
+              std::max(diagonal - 100, starts[tile.batch]));
+    EXPECT_EQ(tile.first_key + tile.band().key_end(row), std::min(diagonal + 4, keys[tile.batch]));
+    EXPECT_LT(tile.band().key_begin(0), Dropout::span);
+  });
+}
+
 TEST(HopperSchedule, CausalWorkEndsLongestFirst) {
-  const std::vector<Tile> tiles =
-      dense_tiles(dense(3, 512, 512, {.right = 0, .top_left = true}), 128);
+  const std::vector<Tile> tiles = tiles_of(dense(3, 512, 512, {.right = 0, .top_left = true}), 128);
   std::vector<int> steps;
   steps.reserve(tiles.size());
-  for (const Tile& tile : tiles) steps.push_back(tile.steps(tile.queries.count, 128));
+  for (const Tile& tile : tiles) steps.push_back(tile.steps_before(tile.queries.count, 128));
   EXPECT_EQ(std::vector(steps.begin(), steps.begin() + 5), (std::vector{4, 3, 2, 1, 4}));
   EXPECT_TRUE(std::is_sorted(steps.rbegin(), steps.rbegin() + 2L * blocks));
 }
 
 TEST(HopperSchedule, QueriesThatSeeNoKeyTakeOneStep) {
-  const Tile tile = dense_tiles(dense(1, 256, 1, {.right = 0}), 256).front();
+  const Tile tile = tiles_of(dense(1, 256, 1, {.right = 0}), 256).front();
   EXPECT_EQ(tile.band().key_end(63), 0);
-  EXPECT_EQ(tile.steps(64, 128), 1);
+  EXPECT_EQ(tile.steps_before(64, 128), 1);
 }
 
 #ifdef TREADLE_WITH_CUDA
