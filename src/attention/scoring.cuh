@@ -46,52 +46,45 @@ struct Strip {
   int queries;   // how many of them exist; perhaps none, or more than 16
   int keys;      // of the sequence
   int diagonal;  // of its query 0
+  float slope;
 };
 
 // Scores outside the sequence come out as anything, so the band's mask must follow.
 class Scorer {
  public:
   __device__ __forceinline__ Scorer(const ScoreOptions& options, const Scales& scales, Strip strip)
-      : options_(options),
-        scales_(scales),
-        strip_(strip),
-        slope_(strip.keys > 0 ? options.slope(strip.sequence, strip.head) : 0),
-        seed_(options.dropout.seed()) {}
+      : options_(options), scales_(scales), strip_(strip) {
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane_));  // for the reason that `per_call` gives
+  }
 
   // Turns q . k into what `Scales::softmax` multiplies. `blocks_differ` is false if the block mask
   // is known to show the whole tile.
   template <int keys>
   __device__ __forceinline__ void apply(cuda::Sums<keys>& scores, int first_key,
                                         bool blocks_differ) const {
-    if (strip_.queries <= 0 || first_key >= strip_.keys) return;
+    const bool has_scores = strip_.queries > 0 && first_key < strip_.keys;
+    const bool adds_bias = options_.bias && has_scores;
     if (options_.softcap != 0) cap(scores);
+    if (options_.slopes) add_alibi(scores, first_key, scales_.own);
+    const float scale = options_.slopes ? 1 : scales_.own;
+    if (adds_bias) add_bias(scores, first_key, scale);
+    if (!adds_bias && scale != 1) scores.scale_rows({scale, scale});
 
-    float scale = scales_.own;
-    if (options_.slopes) {
-      add_alibi(scores, first_key, scale);
-      scale = 1;
-    }
-    if (options_.bias) {
-      add_bias(scores, first_key, scale);
-    } else if (scale != 1) {
-      scores.scale_rows({scale, scale});
-    }
-
-    if (!options_.mask && !blocks_differ) return;
-    uint32_t hidden[cuda::rows_per_lane]{};
-    if (options_.mask) read_mask<keys>(first_key, hidden);
-    if (blocks_differ) read_blocks<keys>(first_key, hidden);
-    __syncwarp();
+    if ((options_.mask || blocks_differ) && has_scores) {
+      uint32_t hidden[cuda::rows_per_lane]{};
+      if (options_.mask) read_mask<keys>(first_key, hidden);
+      if (blocks_differ) read_blocks<keys>(first_key, hidden);
+      __syncwarp();
 #pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) hide(scores, row, hidden[row]);
+      for (int row = 0; row < cuda::rows_per_lane; ++row) hide(scores, row, hidden[row]);
+    }
   }
 
   // Asks the L2 for the bias and the mask of a later tile.
   template <int keys>
   __device__ __forceinline__ void prefetch(int first_key) const {
-    const int lane = static_cast<int>(threadIdx.x % cuda::warp_size);
-    const int row = lane % cuda::fragment_rows;
-    const int key = first_key + lane / cuda::fragment_rows * (keys / 2);
+    const int row = lane_ % cuda::fragment_rows;
+    const int key = first_key + lane_ / cuda::fragment_rows * (keys / 2);
     const auto fetch = [&](const ScoreView& view, int element_bytes) {
       if (view && row < strip_.queries && key < strip_.keys) {
         const int64_t index =
@@ -112,14 +105,14 @@ class Scorer {
   __device__ __forceinline__ void drop(cuda::Operand<Element, keys>& weights, int first_key) const {
     const Dropout& dropout = options_.dropout;
     if (!dropout) return;
-    const uint32_t first_block =
-        Dropout::block_of(first_key + dropout.k_offset) + cuda::lane_in_quad();
+    const uint64_t seed = per_call(dropout.seed());
+    const uint32_t first_block = Dropout::block_of(first_key + dropout.k_offset) + lane_in_quad();
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      const uint32_t query = strip_.first_query + cuda::fragment_row(row) + dropout.q_offset;
+      const uint32_t query = strip_.first_query + fragment_row(row) + dropout.q_offset;
 #pragma unroll
       for (int span = 0; span < keys / quad_span; ++span) {
-        const PhiloxWords words = Dropout::draws(seed_, strip_.sequence, strip_.head, query,
+        const PhiloxWords words = Dropout::draws(seed, strip_.sequence, strip_.head, query,
                                                  first_block + span * cuda::quad_size);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -132,6 +125,19 @@ class Scorer {
   }
 
  private:
+  // Keeps the compiler from hoisting what follows from `value` out of a kernel's main loop, where
+  // it would hold registers whether the option is used or not.
+  template <class Word>
+  __device__ __forceinline__ static Word per_call(Word value) {
+    asm volatile("" : "+l"(value));
+    return value;
+  }
+
+  __device__ __forceinline__ int lane_in_quad() const { return lane_ % cuda::quad_size; }
+  __device__ __forceinline__ int fragment_row(int row) const {
+    return lane_ / cuda::quad_size + 8 * row;
+  }
+
   // The column of a lane's `index`th value, less that of its first.
   __device__ __forceinline__ static constexpr int spread(int index) {
     return index / 2 * 8 + index % 2;
@@ -139,7 +145,7 @@ class Scorer {
 
   // A lane's row 0 or 1. One that does not exist reads the last that does.
   __device__ __forceinline__ int query(int row) const {
-    return strip_.first_query + min(cuda::fragment_row(row), strip_.queries - 1);
+    return strip_.first_query + min(fragment_row(row), strip_.queries - 1);
   }
 
   template <class Element>
@@ -171,101 +177,110 @@ class Scorer {
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
       const auto distance =
-          static_cast<float>(strip_.diagonal + query(row) - first_key - 2 * cuda::lane_in_quad());
+          static_cast<float>(strip_.diagonal + query(row) - first_key - 2 * lane_in_quad());
 #pragma unroll
       for (int i = 0; i < scores.per_row; ++i) {
-        scores(row, i) = fmaf(fabsf(distance - spread(i)), -slope_, scores(row, i) * scale);
+        scores(row, i) = fmaf(fabsf(distance - spread(i)), -strip_.slope, scores(row, i) * scale);
       }
     }
   }
 
+  // A bias of -inf hides even a NaN. As C++, the three callers' copies would be merged into one,
+  // which takes a second set of registers.
   __device__ __forceinline__ static void add(float& score, float scale, float bias) {
-    score = bias == -INFINITY ? bias : fmaf(score, scale, bias);
+    asm volatile(
+        "{ .reg .pred hides; setp.eq.f32 hides, %2, 0fFF800000;\n"
+        "selp.f32 %0, 0f00000000, %0, hides; fma.rn.f32 %0, %0, %1, %2; }"
+        : "+f"(score)
+        : "f"(scale), "f"(bias));
   }
 
   template <int keys>
   __device__ __forceinline__ void add_bias(cuda::Sums<keys>& scores, int first_key,
                                            float scale) const {
-    const DType dtype = options_.bias.dtype;
-    if (dtype == DType::float32) {
-#pragma unroll
-      for (int row = 0; row < cuda::rows_per_lane; ++row) {
-        float biases[keys / cuda::quad_size];
-        read_singly<float>(options_.bias, row, first_key, biases);
-#pragma unroll
-        for (int i = 0; i < scores.per_row; ++i) add(scores(row, i), scale, biases[i]);
+    const ScoreView& bias = options_.bias;
+    if (bias.dtype != DType::float32 && is_packed<uint16_t, keys>(bias, first_key)) {
+      uint32_t pairs[cuda::rows_per_lane][keys / 8];
+      read_pairs<keys>(first_key, pairs);
+      if (bias.dtype == DType::float16) {
+        add_pairs<cuda::Float16>(scores, scale, pairs);
+      } else {
+        add_pairs<cuda::BFloat16>(scores, scale, pairs);
       }
       return;
     }
 
-    uint32_t pairs[cuda::rows_per_lane][keys / 8];
-    read_pairs<keys>(first_key, pairs);
-    const auto add_pairs = [&]<class Element>() {
 #pragma unroll
-      for (int row = 0; row < cuda::rows_per_lane; ++row) {
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      uint32_t words[keys / cuda::quad_size];
+      if (bias.dtype == DType::float32) {
+        read_singly<uint32_t>(bias, row, first_key, words);
+      } else {
+        read_singly<uint16_t>(bias, row, first_key, words);
 #pragma unroll
-        for (int i = 0; i < scores.per_row; i += 2) {
-          const float2 biases = cuda::unpack_pair<Element>(pairs[row][i / 2]);
-          add(scores(row, i), scale, biases.x);
-          add(scores(row, i + 1), scale, biases.y);
+        for (uint32_t& word : words) {
+          word = bias.dtype == DType::bfloat16
+                     ? word << 16
+                     : __float_as_uint(cuda::unpack_pair<cuda::Float16>(word).x);
         }
       }
-    };
-    if (dtype == DType::float16) {
-      add_pairs.template operator()<cuda::Float16>();
-    } else {
-      add_pairs.template operator()<cuda::BFloat16>();
+#pragma unroll
+      for (int i = 0; i < scores.per_row; ++i)
+        add(scores(row, i), scale, __uint_as_float(words[i]));
+    }
+  }
+
+  template <class Element, int keys>
+  __device__ __forceinline__ static void add_pairs(
+      cuda::Sums<keys>& scores, float scale,
+      const uint32_t (&pairs)[cuda::rows_per_lane][keys / 8]) {
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+#pragma unroll
+      for (int i = 0; i < scores.per_row; i += 2) {
+        const float2 biases = cuda::unpack_pair<Element>(pairs[row][i / 2]);
+        add(scores(row, i), scale, biases.x);
+        add(scores(row, i + 1), scale, biases.y);
+      }
     }
   }
 
   // A lane's elements of one row, whatever the strides. Those beyond the sequence are zero.
-  template <class Element, class Value, int count>
+  template <class Element, int count>
   __device__ __forceinline__ void read_singly(const ScoreView& view, int row, int first_key,
-                                              Value (&values)[count]) const {
-    const int key = first_key + 2 * cuda::lane_in_quad();
+                                              uint32_t (&words)[count]) const {
+    const int key = first_key + 2 * lane_in_quad();
     const Element* element = row_of<Element>(view, row, key);
+    const int64_t stride = per_call(view.key_stride);
     const int remaining = strip_.keys - key;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      values[i] = spread(i) < remaining ? __ldg(element) : 0;
-      element += (spread(i + 1) - spread(i)) * view.key_stride;
+      words[i] = spread(i) < remaining ? __ldg(element) : 0;
+      element = per_call(element + (spread(i + 1) - spread(i)) * stride);
     }
   }
 
-  // A lane's values of a 16-bit bias. Reading them as they lie would use half of each sector.
+  // A lane's values of a 16-bit bias that `is_packed`. Reading them as they lie would use half of
+  // each sector.
   template <int keys>
   __device__ __forceinline__ void read_pairs(
       int first_key, uint32_t (&pairs)[cuda::rows_per_lane][keys / 8]) const {
-    const ScoreView& bias = options_.bias;
-    if (is_packed<uint16_t, keys>(bias, first_key)) {
-      uint4 chunks[cuda::rows_per_lane][keys / quad_span];
 #pragma unroll
-      for (int row = 0; row < cuda::rows_per_lane; ++row) {
-        const auto* chunk = reinterpret_cast<const uint4*>(row_of<uint16_t>(bias, row, first_key));
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      const auto* chunks =
+          reinterpret_cast<const uint4*>(row_of<uint16_t>(options_.bias, row, first_key));
 #pragma unroll
-        for (int span = 0; span < keys / quad_span; ++span) {
-          chunks[row][span] = __ldg(chunk + span * cuda::quad_size + cuda::lane_in_quad());
-        }
+      for (int span = 0; span < keys / quad_span; ++span) {
+        const uint4 chunk = __ldg(chunks + span * cuda::quad_size + lane_in_quad());
+        uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+        for (int i = 0; i < cuda::quad_size; ++i) pairs[row][4 * span + i] = words[i];
       }
+    }
 #pragma unroll
-      for (int row = 0; row < cuda::rows_per_lane; ++row) {
+    for (auto& own : pairs) {
 #pragma unroll
-        for (int span = 0; span < keys / quad_span; ++span) {
-          const uint4 chunk = chunks[row][span];
-          uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-          cuda::transpose_quad(words);
-#pragma unroll
-          for (int i = 0; i < cuda::quad_size; ++i) pairs[row][4 * span + i] = words[i];
-        }
-      }
-    } else {
-#pragma unroll
-      for (int row = 0; row < cuda::rows_per_lane; ++row) {
-        uint32_t halves[keys / cuda::quad_size];
-        read_singly<uint16_t>(bias, row, first_key, halves);
-#pragma unroll
-        for (int i = 0; i < keys / 8; ++i) pairs[row][i] = halves[2 * i] | halves[2 * i + 1] << 16;
-      }
+      for (int i = 0; i < keys / 8; i += cuda::quad_size) cuda::transpose_quad(own + i);
     }
   }
 
@@ -279,7 +294,7 @@ class Scorer {
   __device__ __forceinline__ void read_mask(int first_key,
                                             uint32_t (&hidden)[cuda::rows_per_lane]) const {
     const ScoreView& mask = options_.mask;
-    const int own = cuda::lane_in_quad();
+    const int own = lane_in_quad();
     if (!is_packed<uint8_t, keys>(mask, first_key)) {
 #pragma unroll
       for (int row = 0; row < cuda::rows_per_lane; ++row) {
@@ -333,8 +348,7 @@ class Scorer {
   const ScoreOptions& options_;
   const Scales& scales_;
   Strip strip_;
-  float slope_;
-  uint64_t seed_;
+  unsigned lane_;
 };
 
 }  // namespace treadle::attention

@@ -40,7 +40,7 @@ struct Sums {
 
   __device__ __forceinline__ void clear() {
 #pragma unroll
-    for (float& value : values) value = 0;
+    for (int i = 0; i < rows_per_lane * per_row; ++i) values[i] = 0;
   }
 
   __device__ __forceinline__ void scale_rows(const float (&factors)[rows_per_lane]) {
@@ -84,7 +84,7 @@ __device__ __forceinline__ float reduce_quad(float value, Combine combine) {
 }
 
 // Transposes the 4 x 4 words that a quad holds, one row to a lane.
-__device__ __forceinline__ void transpose_quad(uint32_t (&words)[quad_size]) {
+__device__ __forceinline__ void transpose_quad(uint32_t* words) {
 #pragma unroll
   for (int bit = 1; bit < quad_size; bit *= 2) {
     const bool upper = (threadIdx.x & bit) != 0;
@@ -110,8 +110,8 @@ __device__ __forceinline__ void store_rows(Sums<columns>& sums, float* target, i
     const int end = fragment_row(row) < rows ? width - own_column : 0;
 #pragma unroll
     for (int i = 0; i < sums.per_row; i += 2) {
-      if (4 * i < end)
-        __stcs(reinterpret_cast<float2*>(own + 4 * i), {sums(row, i), sums(row, i + 1)});
+      const float2 pair{sums(row, i), sums(row, i + 1)};
+      if (4 * i < end) *reinterpret_cast<float2*>(own + 4 * i) = pair;
     }
   }
 }

@@ -31,10 +31,10 @@ struct Shape {
   constexpr int threads() const { return (1 + consumers) * warpgroup_size; }
 
   // A thread's registers. All start with an even share; then the producer keeps what the consumers
-  // cannot take, which is at least 24, and more if it reads block masks.
+  // cannot take, which is at least 32.
   constexpr int starting_registers() const { return 65536 / blocks_per_sm / threads() / 8 * 8; }
   constexpr int consumer_registers() const {
-    return ((1 + consumers) * starting_registers() - (general ? 40 : 24)) / consumers / 8 * 8;
+    return ((1 + consumers) * starting_registers() - 32) / consumers / 8 * 8;
   }
   constexpr int producer_registers() const {
     return (1 + consumers) * starting_registers() - consumers * consumer_registers();
@@ -62,10 +62,8 @@ class Mailbox {
     for (Barrier& barrier : posted_) barrier.init(1);
   }
 
-  __device__ __forceinline__ void post(Position at, const Tile& tile) {
-    tiles_[at.stage()] = tile;
-    posted_[at.stage()].arrive();
-  }
+  __device__ __forceinline__ Tile& draft(Position at) { return tiles_[at.stage()]; }
+  __device__ __forceinline__ void post(Position at) { posted_[at.stage()].arrive(); }
 
   __device__ __forceinline__ const Tile& receive(Position& at) {
     posted_[at.stage()].wait(at.lap_parity());

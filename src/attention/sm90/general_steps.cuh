@@ -23,10 +23,9 @@ class GeneralSteps {
       const Tile& tile = my_.receive_tile();
       const int steps = uniform(tile.steps);
       if (steps == 0) break;
-      const Scorer scorer(options_, scales_, strip_of(tile));
       my_.take_queries();
 #pragma unroll 1
-      for (int index = 0; index < steps; ++index) step(tile, scorer, index, steps, last);
+      for (int index = 0; index < steps; ++index) step(tile, index, steps, last);
       last = &tile;
     }
 
@@ -45,8 +44,7 @@ class GeneralSteps {
 
   // A tile's first step multiplies the last weights of the tile before, and stores that one. The
   // block's very first has none, and multiplies for nothing: wgmma behind a branch is serialised.
-  __device__ __forceinline__ void step(const Tile& tile, const Scorer& scorer, int index, int steps,
-                                       const Tile* last) {
+  __device__ __forceinline__ void step(const Tile& tile, int index, int steps, const Tile* last) {
     const bool has_weights = index > 0 || last != nullptr;
     const bool ends_last = index == 0 && last != nullptr;
     Scores scores;
@@ -57,6 +55,7 @@ class GeneralSteps {
     my_.start_scores(scores);
     my_.start_values(has_weights);
     my_.pass_turn();
+    const Scorer scorer(options_, scales_, strip_of(tile));
     const KeyStep keys = my_.key_step();
     const int offset = uniform(keys.offset);
     const int first_key = uniform(tile.first_key) + offset;
@@ -95,7 +94,8 @@ class GeneralSteps {
             .first_query = uniform(tile.first_query) + my_.warp_row(),
             .queries = uniform(tile.queries.count) - my_.warp_row(),
             .keys = uniform(tile.first_key + tile.keys.count),
-            .diagonal = uniform(tile.diagonal)};
+            .diagonal = uniform(tile.diagonal),
+            .slope = tile.slope};
   }
 
   Consumer<Element, shape> my_;

@@ -36,9 +36,9 @@ class Producer {
     const unsigned tiles = schedule.has_slots() ? queue->tiles : arguments_.tiles;
     Cursor<shape.stages> at;
     for (unsigned index = blockIdx.x; index < tiles; index = next_index()) {
-      Tile tile = schedule.tile(index, Queue::slots(queue));
-      tile.steps = count_steps(tile);
-      post(tile);
+      const Tile& tile = shared_.mailbox.draft(mail_);
+      write(schedule.tile(index, Queue::slots(queue)));
+      post(count_steps(tile));
       for_each_step(tile, [&](KeyStep step) {
         if (is_leader()) {
           shared_.key_pipeline.wait_until_free(at);
@@ -49,7 +49,7 @@ class Producer {
         at.advance();
       });
     }
-    post(Tile{});
+    post(0);
   }
 
   __device__ __forceinline__ unsigned next_index() const {
@@ -59,15 +59,31 @@ class Producer {
     return gridDim.x + (shape.general ? uniform(taken) : taken);
   }
 
-  __device__ __forceinline__ void post(const Tile& tile) {
-    if (is_leader()) shared_.mailbox.post(mail_, tile);
+  // Tiles are read from the mailbox, even by their writer, which has too few registers for one.
+  __device__ __forceinline__ void write(Tile tile) {
+    if constexpr (shape.general) {
+      const ScoreOptions& options = arguments_.schedule.problem().scores;
+      if (tile.keys.count > 0) tile.slope = options.slope(tile.batch, tile.head);
+    }
+    if (is_leader()) shared_.mailbox.draft(mail_) = tile;
+    if (shape.general) __syncwarp();
+  }
+
+  __device__ __forceinline__ void post(int steps) {
+    if (is_leader()) {
+      shared_.mailbox.draft(mail_).steps = steps;
+      shared_.mailbox.post(mail_);
+    }
+    if (shape.general) __syncwarp();
     mail_.advance();
   }
 
   __device__ __forceinline__ void load_values() {
     prefetch_map(arguments_.v);
     Cursor<shape.stages> at;
-    for (Tile tile; (tile = shared_.mailbox.receive(mail_)).steps > 0;) {
+    while (true) {
+      const Tile& tile = shared_.mailbox.receive(mail_);
+      if (tile.steps == 0) return;
       for_each_step(tile, [&](KeyStep step) {
         if (is_leader()) {
           shared_.value_pipeline.wait_until_free(at);

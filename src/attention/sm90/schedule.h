@@ -24,10 +24,11 @@ struct alignas(16) Tile {
   int steps = 0;  // tiles of keys that the producer sends; none marks the end of the work
   float sink = -INFINITY;
 
-  // Where `queries` and `keys` begin in their sequence, and its diagonal.
+  // Where `queries` and `keys` begin in their sequence, and what ALiBi needs.
   int first_query = 0;
   int first_key = 0;
   int diagonal = 0;
+  float slope = 0;
 
   // The band of the queries from the tile's `row` on.
   TREADLE_HOST_DEVICE constexpr Band band(int row = 0) const {
@@ -130,7 +131,8 @@ class Schedule {
     return ceil_div(static_cast<unsigned>(span.queries.count), tile_rows_);
   }
 
-  // All but its `steps`. Without slots, the batch counts as one span with the heads of all.
+  // All but its `steps` and `slope`. Without slots, the batch counts as one span with the heads of
+  // all.
   TREADLE_HOST_DEVICE Tile tile(unsigned index, const Span* slots) const {
     const Span span = has_slots_ ? Span(slots[index / problem_.heads]) : dense_;
     const unsigned heads = problem_.heads * (has_slots_ ? 1 : problem_.batch);

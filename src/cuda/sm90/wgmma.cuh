@@ -40,7 +40,7 @@ __device__ __forceinline__ const uint32_t* slice(const Operand<Element, columns>
 template <int columns>
 __device__ __forceinline__ void pin(Sums<columns>& sums) {
 #pragma unroll
-  for (float& value : sums.values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < columns / 2; ++i) asm volatile("" : "+f"(sums.values[i])::"memory");
 }
 
 template <class Element, int columns>
