@@ -142,7 +142,8 @@ def test_calls_from_several_threads(device):
 
 @each_kernel("attention", [CPU])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 5000), (20, 3000), (500, 500)])
-def test_the_number_of_threads_changes_no_bit(device, kernel, queries, keys):
+@pytest.mark.parametrize("window", [None, (201, None)], ids=["causal", "window"])
+def test_the_number_of_threads_changes_no_bit(device, kernel, queries, keys, window):
     # Symbols are also sought in what the library links, which includes OpenMP if it was found.
     library = ctypes.CDLL(str(next(Path(treadle.__file__).parent.glob("libtreadle.*"))))
     if not hasattr(library, "omp_set_num_threads"):
@@ -152,7 +153,7 @@ def test_the_number_of_threads_changes_no_bit(device, kernel, queries, keys):
     try:
         for threads in (1, 2, 7):
             library.omp_set_num_threads(threads)
-            outs.append(treadle.attention(*arrays, causal=True, kernel=kernel))
+            outs.append(treadle.attention(*arrays, causal=True, window=window, kernel=kernel))
     finally:
         library.omp_set_num_threads(before)
     assert_equal(outs[1], outs[0])
