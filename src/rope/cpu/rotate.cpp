@@ -78,7 +78,8 @@ void turn_halves(const Turns& turns, int64_t count, float* firsts, float* second
 void turn_pairs(const Problem& problem, int64_t begin, int64_t end) {
   const DType dtype = problem.dtype;
   const int64_t bytes = size_of(dtype);
-  const auto [out_partner, x_partner] = problem.partner;
+  const int64_t out_partner = problem.partner[out_operand];
+  const int64_t x_partner = problem.partner[x_operand];
   const int64_t out_stride = problem.pairs.column_stride(out_operand);
   const int64_t x_stride = problem.pairs.column_stride(x_operand);
   Turns turns(problem.angles);
