@@ -1,6 +1,6 @@
 """The pretrained models of the tests, and a few of their tensors for machines with no network.
 
-Run this file to capture those tensors again. Both models are published under Apache-2.0.
+Run this file to capture those tensors again. Their models are published under Apache-2.0.
 """
 
 from pathlib import Path
@@ -13,6 +13,7 @@ import treadle
 
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+GPT2 = "openai-community/gpt2"
 CAPTURED = Path(__file__).parent / "data" / "captured.npz"
 
 SENTENCES = [
@@ -39,7 +40,7 @@ def load(name):
         offline = False
     except Exception:
         offline = True
-    kind = transformers.AutoModelForCausalLM if name == DECODER else transformers.AutoModel
+    kind = transformers.AutoModel if name == ENCODER else transformers.AutoModelForCausalLM
     try:
         model = kind.from_pretrained(name, dtype="float32", local_files_only=offline)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=offline)

@@ -33,6 +33,25 @@ if __name__ == "__main__":
     sys.exit(7)
 """
 
+TRANSFORMERS_PROGRAM = """
+treadle.compat.install()
+from transformers import AutoConfig, AutoModel
+from transformers.utils import import_utils
+
+import_utils.is_torch_cuda_available = lambda: True  # or it would not look for flash-attn
+torch.set_grad_enabled(False)
+torch.manual_seed(0)
+sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+sizes |= dict(num_attention_heads=2, num_key_value_heads=1, sliding_window=3, initializer_range=0.2)
+model = AutoModel.from_config(AutoConfig.for_model("mistral", **sizes), attn_implementation="eager")
+ids, real = torch.randint(9, (2, 8)), torch.arange(8) >= torch.tensor([[3], [0]])
+expected = model(ids, attention_mask=real).last_hidden_state[real]
+assert import_utils.is_flash_attn_2_available()
+model.half().config._attn_implementation = "flash_attention_2"  # the setter insists on a GPU
+result = model(ids, attention_mask=real).last_hidden_state[real]
+torch.testing.assert_close(result.float(), expected, rtol=0, atol=0.03)
+"""
+
 
 def python(*words, folder=None):
     path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
@@ -66,15 +85,9 @@ def test_installing_after_another_flash_attn_is_refused(tmp_path):
     assert "another flash_attn has been imported already" in done.stderr
 
 
-def test_the_manuals_examples_run_and_transformers_finds_the_distribution():
+def test_the_manuals_examples_run_and_transformers_uses_it_as_flash_attention_2():
     pytest.importorskip("transformers")
     page = Path(__file__).parents[2] / "docs" / "compat.md"
     examples = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    question = """
-treadle.compat.install()
-from transformers.utils import import_utils
-torch.cuda.is_available = lambda: True
-print(import_utils.is_flash_attn_2_available())
-"""
-    done = python("-c", examples + question)
-    assert done.stdout.split() == ["True"], done.stderr
+    done = python("-c", examples + TRANSFORMERS_PROGRAM)
+    assert done.returncode == 0, done.stderr

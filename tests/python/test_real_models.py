@@ -11,7 +11,7 @@ import pytest
 import real_models
 import treadle
 from harness import assert_accurate, each_device, each_dtype, each_kernel
-from real_models import DECODER, ENCODER, SENTENCES
+from real_models import DECODER, ENCODER, GPT2, SENTENCES
 from treadle import reference
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
@@ -36,6 +36,17 @@ def test_greedy_tokens_equal_stock(decoder, prompts):
     options = {"min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False}
     expected = stock.generate(**inputs, **options)
     assert patched.generate(**inputs, **options).tolist() == expected.tolist()
+
+
+def test_gpt2_gives_eager_logits_on_padded_batches():
+    tokenizer, stock, patched = stock_and_patched(GPT2)
+    stock.set_attn_implementation("eager")
+    tokenizer.pad_token = tokenizer.eos_token
+    for side in ("left", "right"):
+        inputs = tokenizer(SENTENCES[:3], padding=True, padding_side=side, return_tensors="pt")
+        real = inputs["attention_mask"].bool()
+        result, expected = (model(**inputs).logits[real] for model in (patched, stock))
+        np.testing.assert_allclose(result, expected, rtol=0, atol=2e-3)  # of logits near -100
 
 
 def test_rotating_real_queries_and_keys_leaves_attention_unchanged(decoder):

@@ -29,7 +29,9 @@ GROUPED = {"num_key_value_heads": 2}
 DECODERS = {
     "llama": GROUPED,
     "qwen2": GROUPED,  # biases
-    "mistral": {**GROUPED, "sliding_window": 64},
+    "mistral": {**GROUPED, "sliding_window": 5},
+    "gemma2": {**GROUPED, "head_dim": 32, "sliding_window": 5, "attn_logit_softcapping": 0.5},
+    "gpt_oss": {**GROUPED, "head_dim": 32, "sliding_window": 5, "num_local_experts": 4},  # sinks
     "gemma3_text": {**GROUPED, "head_dim": 64, "sliding_window": 64},  # its own scale, and GELU
     "phi3": GROUPED,  # fused projections
     "gpt2": {"intermediate_size": None},  # transposed weights
@@ -131,7 +133,7 @@ def test_decoders_give_stock_logits_under_any_padding(device, architecture):
 @each_device
 @pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gemma2", "gpt_oss"])
 def test_generation(device, architecture, cache, padding):
     stock, patched = stock_and_patched(architecture, device)
     assert_same_generation(stock, patched, batch(padding, device), cache_implementation=cache)
@@ -145,8 +147,9 @@ def test_generation_past_a_sliding_window(device, cache):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_prefill_in_chunks(cache):
-    stock, patched = stock_and_patched("llama")
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_prefill_in_chunks(architecture, cache):
+    stock, patched = stock_and_patched(architecture)
     options = {"cache_implementation": cache, "prefill_chunk_size": 5}
     assert_same_generation(stock, patched, batch("left"), **options)
 
@@ -175,6 +178,39 @@ def test_cross_attention(device, targets):
     assert_same_generation(stock, patched, inputs)
 
 
+@each_device
+def test_a_window_on_both_sides(device):
+    tokens_ids = dict.fromkeys(["eos_token_id", "cls_token_id", "sep_token_id"], 1)
+    stock, patched = stock_and_patched(
+        "modernbert", device, "AutoModel", local_attention=4, **tokens_ids
+    )
+    for padding in ("none", "left", "right"):
+        inputs = batch(padding, device)
+        real = inputs["attention_mask"].bool()
+        assert_same(*(model(**inputs).last_hidden_state[real] for model in (patched, stock)))
+
+
+@each_device
+def test_position_bias(device):
+    sizes = {"d_kv": 32, "d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 1}
+    stock = build("t5", device, "AutoModelForSeq2SeqLM", **sizes)
+    if not stock._can_set_attn_implementation():
+        pytest.skip("this version's T5 has attention code of its own")
+    patched = integration.patch(copy.deepcopy(stock))
+    for cache in ("dynamic", "static"):
+        assert_same_generation(stock, patched, batch("right", device), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+def test_windows_and_padding_build_no_mask(padding, calls):
+    integration.patch(build("mistral"))(**batch(padding))
+    options = next(options for name, _, options, _ in calls if name == "attention")
+    assert options["window"] == (4, 0)
+    assert {"kv_starts", "kv_lengths", "mask", "cu_seqlens_q"} & options.keys() == {
+        "kv_starts" if padding == "left" else "kv_lengths"
+    }
+
+
 def test_a_model_that_passes_no_mask():
     stock, patched = stock_and_patched("vit", kind="AutoModel", image_size=32, patch_size=8)
     image = torch.randn(2, 3, 32, 32)
@@ -183,8 +219,9 @@ def test_a_model_that_passes_no_mask():
 
 @each_device
 @pytest.mark.parametrize("told_by", ["positions", "offsets", "both"])
-def test_sequences_packed_by_the_caller_do_not_see_each_other(device, told_by):
-    stock, patched = stock_and_patched("llama", device)
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_sequences_packed_by_the_caller_do_not_see_each_other(device, architecture, told_by):
+    stock, patched = stock_and_patched(architecture, device)
     lengths = [5, 1, 9]
     ids = tokens((1, sum(lengths)), device)
     options = {"use_cache": False}
@@ -206,6 +243,19 @@ def test_a_callers_own_mask_tensor(padding):
     expected = stock(ids, attention_mask=additive).logits[real.bool()]
     for mask in (visible, additive):
         assert_same(patched(ids, attention_mask=mask).logits[real.bool()], expected)
+
+
+def test_a_callers_own_bias_for_each_head():
+    stock, patched = stock_and_patched("llama")
+    ids, bias = tokens((2, 6)), torch.randn(1, 4, 6, 6)
+    bias[..., 2] = torch.finfo(bias.dtype).min
+    assert_same(*(model(ids, attention_mask=bias).logits for model in (patched, stock)))
+
+
+def test_dropout_acts_only_in_training_mode():
+    model, ids = integration.patch(build("llama", attention_dropout=0.5)), tokens((1, 6))
+    assert model(ids).logits.equal(model(ids).logits)
+    assert not model.train()(ids).logits.equal(model(ids).logits)
 
 
 @each_device
@@ -301,32 +351,17 @@ def test_a_patched_model_saves_and_copies():
 # ---- Refusals ------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize(
-    ("architecture", "options", "cause"),
-    [
-        ("mistral", {"sliding_window": 11}, "sliding_window"),
-        ("gemma2", {**GROUPED, "head_dim": 32}, "softcap"),
-        ("gpt_oss", {**GROUPED, "num_local_experts": 4}, "s_aux"),
-    ],
-)
-def test_what_a_model_needs_and_treadle_lacks_is_refused_by_name(architecture, options, cause):
-    with pytest.raises(treadle.UnsupportedError, match=cause):
-        integration.patch(build(architecture, **options))(tokens((1, 12)))
-
-
-def test_other_refusals():
-    model = integration.patch(build("llama", attention_dropout=0.1))
+def test_refusals():
+    model = integration.patch(build("llama"))
     ids = tokens((1, 6))
-    with pytest.raises(treadle.UnsupportedError, match="bias"):
-        model(ids, attention_mask=torch.randn(1, 1, 6, 6))
-    with pytest.raises(treadle.UnsupportedError, match=r"shape \[1, 4, 6, 6\]"):
-        model(ids, attention_mask=torch.zeros(1, 4, 6, 6))
+    with pytest.raises(treadle.InvalidValueError, match=r"shape \[1, 3, 6, 6\]"):
+        model(ids, attention_mask=torch.zeros(1, 3, 6, 6))
+    with pytest.raises(treadle.UnsupportedError, match="block_table"):
+        model(ids, block_table=ids)
     with pytest.raises(treadle.UnsupportedError, match="output_attentions"):
         model(ids, output_attentions=True)
     with torch.enable_grad(), pytest.raises(treadle.UnsupportedError, match="no_grad"):
         model(ids)
-    with pytest.raises(treadle.UnsupportedError, match="dropout"):
-        model.train()(ids)
     with pytest.raises(TypeError, match="PreTrainedModel"):
         integration.patch(torch.nn.Linear(2, 2))
 

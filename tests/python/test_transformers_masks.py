@@ -1,12 +1,10 @@
-"""Any mask is either followed exactly or refused."""
+"""Any mask is followed exactly."""
 
 from itertools import product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import treadle
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -25,15 +23,44 @@ def keys_seen(shape, mask, **options):
 
 @pytest.mark.parametrize("shape", [(1, 3, 3), (2, 2, 2), (1, 2, 4), (1, 4, 2), (2, 1, 3)])
 def test_every_small_mask(shape):
-    followed = 0
     for bits in product([False, True], repeat=shape[0] * shape[1] * shape[2]):
         visible = torch.tensor(bits).view(shape)
-        try:
-            assert torch.equal(keys_seen(shape, visible[:, None]), visible)
-            followed += 1
-        except treadle.UnsupportedError:
-            assert shape[1] > 1, "one query can see any keys"
-    assert followed >= 2 ** (shape[0] * shape[2])  # at least every padding of the keys
+        assert torch.equal(keys_seen(shape, visible[:, None]), visible)
+
+
+def test_a_large_mask_with_hidden_blocks():
+    visible = torch.zeros(1, 300, 270, dtype=torch.bool)
+    visible[0, [0, 127, 128, 299, 299], [269, 128, 127, 0, 256]] = True
+    assert torch.equal(keys_seen(visible.shape, visible[:, None]), visible)
+
+
+@given(st.data())
+def test_a_description_means_what_transformers_own_mask_does(data):
+    utils = transformers.masking_utils
+    size, queries, past, unused = (data.draw(st.integers(least, 5)) for least in (1, 1, 0, 0))
+    dropped = data.draw(st.integers(0, past))  # by a sliding cache
+    window = utils.sliding_window_causal_mask_function(size)
+    functions = [
+        utils.causal_mask_function,
+        utils.bidirectional_mask_function,
+        window,
+        utils.sliding_window_causal_mask_function(size + 1),
+        utils.sliding_window_bidirectional_mask_function(size),
+        utils.or_masks(window, lambda batch, head, query, key: key == 0),
+    ]
+    runs = st.lists(st.integers(0, past + queries), min_size=2, max_size=2).map(sorted)
+    padding = torch.zeros(2, past + queries, dtype=torch.bool)
+    for row in (0, 1, *data.draw(st.lists(st.just(1), max_size=1))):
+        padding[row, slice(*data.draw(runs))] = True
+    shape = 2, queries, past + queries + unused - dropped
+    arguments = dict(zip(("batch_size", "q_length", "kv_length"), shape, strict=True))
+    arguments |= {"q_offset": past, "kv_offset": dropped, "local_size": size}
+    arguments |= {"attention_mask": data.draw(st.sampled_from([None, padding]))}
+    integration.register()
+    for function in functions:
+        arguments |= {"mask_function": function, "allow_is_causal_skip": False}
+        described = transformers.AttentionMaskInterface()["treadle"](**arguments)
+        assert torch.equal(keys_seen(shape, described), utils.sdpa_mask(**arguments)[:, 0])
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 4)), min_size=1, max_size=4), st.data())
@@ -50,5 +77,10 @@ def test_no_mask_means_what_it_does_to_sdpa():
     assert keys_seen((1, 1, 4), None, is_causal=True).all()
     assert keys_seen((1, 2, 4), None, is_causal=False).all()
     assert keys_seen((1, 1, 4), None, sliding_window=4).all()
-    with pytest.raises(treadle.UnsupportedError, match="sliding_window is 3"):
-        keys_seen((1, 1, 4), None, sliding_window=3)
+
+
+def test_a_sliding_window_counts_the_token_itself():
+    band = torch.ones(1, 3, 3).triu(-1).bool()
+    assert torch.equal(keys_seen((1, 3, 3), None, sliding_window=2), band.tril())
+    assert torch.equal(keys_seen((1, 3, 3), None, sliding_window=2, is_causal=False), band.tril(1))
+    assert keys_seen((1, 1, 3), None, sliding_window=2).tolist() == [[[False, True, True]]]

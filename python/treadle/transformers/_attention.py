@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle._errors import InvalidValueError, UnsupportedError, refuse_options
+from treadle._errors import InvalidValueError, refuse_options
 from treadle.transformers._layers import autocast
 from treadle.transformers._layouts import Dense, Layout, Packed
 from treadle.transformers._masks import Mask, Offsets, layout_of_tensor
 
 # Keywords that change the result. Models also pass on many that have nothing to do with attention.
 _UNSUPPORTED = frozenset(
-    {"softcap", "s_aux", "sinks", "position_bias", "head_mask"}
+    {"sinks", "head_mask"}
     | {"indices", "block_indices"}  # sparse attention
     | {"read_index", "write_index", "block_table"}  # a paged cache
 )
@@ -29,6 +29,9 @@ def attention(
     scaling: float | None = None,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     output_attentions: bool | None = None,
@@ -39,32 +42,34 @@ def attention(
     A mask holds the whole pattern. `is_causal` and `sliding_window` count only without one.
     """
     refused = {name: options[name] is not None for name in sorted(options.keys() & _UNSUPPORTED)}
-    refuse_options("attention", dropout=dropout, output_attentions=output_attentions, **refused)
+    refuse_options("attention", output_attentions=output_attentions, **refused)
     q, k, v = (autocast(x).transpose(1, 2) for x in (query, key, value))
-    shape = q.shape[0], 1, q.shape[1], k.shape[1]
+    (batch, query_count, heads, _), key_count = q.shape, k.shape[1]
     offsets: Offsets = None
     if cu_seq_lens_q is not None:
         offsets = cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
 
     layout: Layout
+    has_bias = position_bias is not None
     if isinstance(attention_mask, Mask):
-        if attention_mask.shape != shape:
+        if attention_mask.shape != (batch, 1, query_count, key_count):
             raise InvalidValueError(
                 f"attention: the mask was made for the shape {list(attention_mask.shape)}, "
-                f"but the layer needs {list(shape)}"
+                f"but the layer needs {[batch, 1, query_count, key_count]}"
             )
-        layout = attention_mask.layout(offsets)
+        layout = attention_mask.layout(offsets, has_bias)
     elif attention_mask is not None:
-        layout = layout_of_tensor(attention_mask, shape, offsets)
-    elif sliding_window is not None and k.shape[1] > sliding_window:
-        raise UnsupportedError(
-            f"attention: sliding_window is {sliding_window}, which is not supported with "
-            f"{k.shape[1]} keys"
-        )
+        shape = batch, heads, query_count, key_count
+        layout = layout_of_tensor(attention_mask, shape, offsets, has_bias)
     else:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        window = None
+        if sliding_window is not None and max(query_count, key_count) > sliding_window:
+            window = sliding_window - 1, sliding_window - 1  # it counts the token itself
         if offsets is not None:
-            layout = Packed(*offsets, causal)
-        else:  # as Transformers' sdpa reads the lack of a mask
-            layout = Dense(k.shape[1], causal and q.shape[1] > 1, "top_left")
-    return layout.attend(q, k, v, scaling), None
+            layout = Packed(*offsets, causal, window)
+        else:  # As Transformers' sdpa reads the lack of a mask: a single query is the last token.
+            align = "top_left" if query_count > 1 else "bottom_right"
+            layout = Dense(key_count, causal, window, align)
+    scoring = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
+    return layout.attend(q, k, v, position_bias, **scoring), None
