@@ -9,7 +9,7 @@ from treadle._errors import Error
 __all__ = ["install"]
 
 # Holds a module named flash_attn and its version metadata. Processes that `multiprocessing` spawns
-# inherit `sys.path`, so they find both too.
+# inherit `sys.path`, so they find both too. A wheel would leave out a folder named *.dist-info.
 _SITE = str(Path(__file__).with_name("_site"))
 
 
