@@ -126,6 +126,12 @@ class Softmax {
     RowValues sums;
     exponentiate(scores, scale, sums);
     accept(sums);
+    // Changes nothing, but makes the next weights wait for these sums. ptxas would otherwise put
+    // off every addition to the end of a step, and hold all weights in registers until then.
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      maxima_[row] = fmaf(sums_[row], 0, maxima_[row]);
+    }
   }
 
   // Gives the factors that normalise the rows' results, and their log-sum-exps.

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <numbers>
 
+#include "attention/cuda/faults.cuh"
 #include "attention/cuda/slots.h"
 #include "attention/kernels.h"
 #include "cuda/element.cuh"
@@ -308,14 +309,6 @@ __device__ void attend(const Params& params, const QueryTile& tile, int head, in
     if (problem.lse.data != nullptr && first_channel == 0 && member() == 0) {
       *problem.lse.at<float>(tile.batch, row, head) = total.lse;
     }
-  }
-}
-
-// The grid shares out the sequences, since a bad one may have no tile.
-__device__ void check_sequences(const Problem& problem, cuda::Fault* flag) {
-  for (int index = blockIdx.x * threads + threadIdx.x; index < problem.batch;
-       index += gridDim.x * threads) {
-    if (const Fault fault = problem.sequence(index).fault; fault != Fault::none) *flag = fault;
   }
 }
 

@@ -156,13 +156,14 @@ __global__ void multiply(const float* a, const float* b, float* result, Left lef
     for_each_value(sums[strip], strip, [&](float& value, int at) { value = result[at]; });
   }
 
+  const auto a_square = [&](int strip, int column) {
+    if (left != Left::shared_memory) return square_of(operands[strip], column);
+    return Squares(a_tile, strip * fragment_rows).load<Element>(0, column);
+  };
   if (right == Right::as_is) {
-    add_product<Element, Right::as_is>(sums, operands, b_tile);
-  } else if (left == Left::shared_memory) {
-    add_product<Element, Right::transposed>(sums, TileRows<decltype(a_tile)>{a_tile, 0},
-                                            transposed_tile);
+    add_product<Element, Right::as_is>(sums, a_square, b_tile);
   } else {
-    add_product<Element, Right::transposed>(sums, operands, transposed_tile);
+    add_product<Element, Right::transposed>(sums, a_square, transposed_tile);
   }
 
 #pragma unroll
