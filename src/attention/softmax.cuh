@@ -1,4 +1,4 @@
-// Masking and online softmax on scores in the tensor cores' register layout.
+// Online softmax on scores in the tensor cores' register layout.
 #pragma once
 
 #include <cfloat>
@@ -6,28 +6,9 @@
 #include <numbers>
 #include <type_traits>
 
-#include "attention/band.h"
 #include "cuda/fragment.cuh"
 
 namespace treadle::attention {
-
-// Sets to -inf the scores that `band` hides. Its queries count from the warp's first row.
-template <int keys>
-__device__ __forceinline__ void mask(cuda::Sums<keys>& scores, Band band, int first_key) {
-#pragma unroll
-  for (int row = 0; row < cuda::rows_per_lane; ++row) {
-    const int visible = cuda::held_before(band.key_end(cuda::fragment_row(row)) - first_key);
-    // Bits become predicates seven at a time, where comparisons take an instruction each.
-#pragma unroll
-    for (int first = 0; first < scores.per_row; first += 32) {
-      const uint32_t hidden = __funnelshift_lc(0, ~0U, max(visible - first, 0));
-#pragma unroll
-      for (int i = first; i < min(first + 32, scores.per_row); ++i) {
-        if ((hidden & 1U << (i - first)) != 0) scores(row, i) = -INFINITY;
-      }
-    }
-  }
-}
 
 __device__ __forceinline__ float fast_exp2(float x) {
   float result;
@@ -38,46 +19,109 @@ __device__ __forceinline__ float fast_exp2(float x) {
 // One float for each of a lane's two rows.
 using RowValues = float[cuda::rows_per_lane];
 
-// The running state of a lane's two rows. It works in base 2: `scale` includes log2(e).
+// The running state of a lane's two rows. A score's weight is 2^(scale * (score - maximum)), where
+// `scale` is positive, includes log2(e), and is the same in every call for those rows.
+//
+// The maximum need not be the largest score so far, as long as no weight overflows. So most steps
+// leave it alone, which spares them finding a new one and correcting earlier results.
 class Softmax {
  public:
-  // Turns scores into weights relative to the new maxima, and gives the factors that make earlier
-  // results so too. `scale` is positive.
-  template <bool is_first, int keys>
-  __device__ __forceinline__ void update(cuda::Sums<keys>& scores, float scale,
-                                         RowValues& corrections) {
+  __device__ __forceinline__ void clear() {
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      // Starting from a finite value spares a row with no visible key from inf - inf.
-      const float before = is_first ? -FLT_MAX : maxima_[row];
-      maxima_[row] = fmaxf(before, __fmul_rn(row_maximum(scores, row), scale));
-      if (!is_first) corrections[row] = fast_exp2(before - maxima_[row]);
-    }
-
-    if (__builtin_expect(__any_sync(cuda::all_lanes, is_huge()), 0)) {
-#pragma unroll
-      for (float& score : scores.values) score = __fmul_rn(score, scale);
-      scale = 1;
-    }
-
-    RowValues sums;
-    exponentiate(scores, scale, sums);
-#pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      sums_[row] = is_first ? sums[row] : fmaf(sums_[row], corrections[row], sums[row]);
+      maxima_[row] = -FLT_MAX;  // finite, to spare a row with no visible key from inf - inf
+      sums_[row] = 0;
     }
   }
 
-  // Turns scores into weights relative to the maxima as they stand, which spares finding new ones
-  // and correcting earlier results. Tells whether this lane's weights are fit for `Element`; they
-  // count only once their `sums` are accepted.
+  // Makes the maxima cover `scores`, which `weigh` must get next, and gives the factors that
+  // correct earlier results.
+  template <int keys>
+  __device__ __forceinline__ void raise_maxima(cuda::Sums<keys>& scores, float scale,
+                                               RowValues& corrections) {
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      const float before = maxima_[row];
+      maxima_[row] = fmaxf(before, cuda::reduce_quad(lane_maximum(scores, row), larger));
+      corrections[row] = fast_exp2((before - maxima_[row]) * scale);
+      sums_[row] *= corrections[row];
+    }
+    if (__builtin_expect(__any_sync(cuda::all_lanes, any_huge(scale)), 0)) {
+#pragma unroll
+      for (int row = 0; row < cuda::rows_per_lane; ++row) {
+        const float taken = is_huge(row, scale) ? maxima_[row] : 0;
+#pragma unroll
+        for (int i = 0; i < scores.per_row; ++i) scores(row, i) -= taken;
+      }
+    }
+  }
+
+  // Turns scores into weights, and counts them.
+  template <int keys>
+  __device__ __forceinline__ void weigh(cuda::Sums<keys>& scores, float scale) {
+    RowValues offsets;
+    find_offsets(scale, offsets);
+    weigh_part(scores, scale, offsets);
+  }
+
+  // `weigh` in pieces, for kernels that multiply each as it is ready.
+  __device__ __forceinline__ void find_offsets(float scale, RowValues& offsets) const {
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      offsets[row] = is_huge(row, scale) ? 0 : offset(row, scale);
+    }
+  }
+
+  template <int keys>
+  __device__ __forceinline__ void weigh_part(cuda::Sums<keys>& scores, float scale,
+                                             RowValues& offsets) {
+    RowValues sums;
+    exponentiate(scores, scale, offsets, sums);
+    accept(sums);
+    // Changes nothing, but makes the next piece wait for these sums. ptxas would otherwise put off
+    // every addition until the last piece, and hold all weights in registers until then.
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      offsets[row] = fmaf(sums_[row], 0, offsets[row]);
+    }
+  }
+
+  // The textbook step.
+  template <int keys>
+  __device__ __forceinline__ void update(cuda::Sums<keys>& scores, float scale,
+                                         RowValues& corrections) {
+    raise_maxima(scores, scale, corrections);
+    weigh(scores, scale);
+  }
+
+  // The same for the rows' first scores.
+  template <int keys>
+  __device__ __forceinline__ void start(cuda::Sums<keys>& scores, float scale) {
+    RowValues unused;
+    clear();
+    update(scores, scale, unused);
+  }
+
+  // Whether this lane needs `raise_maxima` before `weigh`.
+  template <int keys>
+  __device__ __forceinline__ bool is_outgrown_by(cuda::Sums<keys>& scores, float scale) const {
+    constexpr float headroom = 8;  // weights stay below 2^8
+    const float growth =
+        fmaxf(lane_maximum(scores, 0) - maxima_[0], lane_maximum(scores, 1) - maxima_[1]);
+    // One comparison, since every `||` here would become a branch.
+    const float size = fmaxf(fabsf(maxima_[0]), fabsf(maxima_[1]));
+    return fmaxf(growth, size * (headroom / huge)) * scale >= headroom;
+  }
+
+  // For kernels that can compute the scores again: turns them into weights without looking, and
+  // tells whether this lane's are fit for `Element`. They count once their `sums` are accepted.
   template <class Element, int keys>
   __device__ __forceinline__ bool try_old_maxima(cuda::Sums<keys>& scores, float scale,
                                                  RowValues& sums) const {
     // bfloat16 could take more, but weights times values must stay within float32.
     constexpr float limit = std::is_same_v<Element, cuda::Float16> ? 0x1p15F : 0x1p24F;
-    exponentiate(scores, scale, sums);
-    return sums[0] + sums[1] < limit && !is_huge();
+    exponentiate(scores, scale, {offset(0, scale), offset(1, scale)}, sums);
+    return sums[0] + sums[1] < limit && !any_huge(scale);
   }
 
   __device__ __forceinline__ void accept(const RowValues& sums) {
@@ -85,98 +129,69 @@ class Softmax {
     for (int row = 0; row < cuda::rows_per_lane; ++row) sums_[row] += sums[row];
   }
 
-  // The next four serve kernels that look before they leap: a step raises the maxima only if some
-  // lane finds them outgrown, and then weighs its scores.
-  __device__ __forceinline__ void clear() {
-#pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      maxima_[row] = -FLT_MAX;
-      sums_[row] = 0;
-    }
-  }
-
-  template <int keys>
-  __device__ __forceinline__ bool is_outgrown_by(cuda::Sums<keys>& scores, float scale) const {
-    constexpr float headroom = 8;  // weights stay below 2^8
-    return fmaxf(fmaf(lane_maximum(scores, 0), scale, -maxima_[0]),
-                 fmaf(lane_maximum(scores, 1), scale, -maxima_[1])) > headroom ||
-           is_huge();
-  }
-
-  // May apply `scale` to the scores, and then sets it to 1.
-  template <int keys>
-  __device__ __forceinline__ void raise_maxima(cuda::Sums<keys>& scores, float& scale,
-                                               RowValues& corrections) {
-#pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      const float before = maxima_[row];
-      maxima_[row] = fmaxf(before, __fmul_rn(row_maximum(scores, row), scale));
-      corrections[row] = fast_exp2(before - maxima_[row]);
-      sums_[row] *= corrections[row];
-    }
-    if (__builtin_expect(__any_sync(cuda::all_lanes, is_huge()), 0)) {
-#pragma unroll
-      for (float& score : scores.values) score = __fmul_rn(score, scale);
-      scale = 1;
-    }
-  }
-
-  template <int keys>
-  __device__ __forceinline__ void weigh(cuda::Sums<keys>& scores, float scale) {
-    RowValues sums;
-    exponentiate(scores, scale, sums);
-    accept(sums);
-    // Changes nothing, but makes the next weights wait for these sums. ptxas would otherwise put
-    // off every addition to the end of a step, and hold all weights in registers until then.
-#pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      maxima_[row] = fmaf(sums_[row], 0, maxima_[row]);
-    }
-  }
-
-  // Gives the factors that normalise the rows' results, and their log-sum-exps.
-  __device__ __forceinline__ void finish(RowValues& factors, RowValues& lse) const {
+  // Gives the factors that normalise the rows' results, and their log-sum-exps. `sink` is one more
+  // score in each sum, in natural units, or -inf.
+  __device__ __forceinline__ void finish(float scale, float sink, RowValues& factors,
+                                         RowValues& lse) const {
+    constexpr float ln2 = std::numbers::ln2_v<float>;
+    constexpr float log2e = std::numbers::log2e_v<float>;
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
       const float sum = cuda::reduce_quad(sums_[row], [](float a, float b) { return a + b; });
-      factors[row] = sum == 0 ? 0 : __fdividef(1, sum);
-      lse[row] = (maxima_[row] + __log2f(sum)) * std::numbers::ln2_v<float>;
+      float top = maxima_[row] * (scale * ln2);
+      float shrink = 1;
+      float total = sum;
+      if (sink != -INFINITY) {
+        const float lead = top - sink;
+        shrink = fast_exp2(fminf(lead, 0) * log2e);
+        total = fmaf(sum, shrink, fast_exp2(fminf(-lead, 0) * log2e));
+        top = fmaxf(top, sink);
+      }
+      factors[row] = sum == 0 ? 0 : __fdividef(shrink, total);
+      lse[row] = sum == 0 ? sink : fmaf(__log2f(total), ln2, top);
     }
   }
 
  private:
+  static constexpr float huge = 0x1p12F;
+
+  __device__ __forceinline__ static float larger(float a, float b) { return fmaxf(a, b); }
+
   template <int keys>
-  __device__ __forceinline__ void exponentiate(cuda::Sums<keys>& scores, float scale,
-                                               RowValues& sums) const {
+  __device__ __forceinline__ static float lane_maximum(cuda::Sums<keys>& scores, int row) {
+    return cuda::reduce_lane(scores, row, larger);
+  }
+
+  template <int keys>
+  __device__ __forceinline__ static void exponentiate(cuda::Sums<keys>& scores, float scale,
+                                                      const RowValues& offsets, RowValues& sums) {
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
 #pragma unroll
       for (int i = 0; i < scores.per_row; ++i) {
-        scores(row, i) = fast_exp2(fmaf(scores(row, i), scale, -maxima_[row]));
+        scores(row, i) = fast_exp2(fmaf(scores(row, i), scale, -offsets[row]));
         sums[row] = i == 0 ? scores(row, i) : sums[row] + scores(row, i);
       }
     }
   }
 
-  template <int keys>
-  __device__ __forceinline__ static float lane_maximum(cuda::Sums<keys>& scores, int row) {
-    return cuda::reduce_lane(scores, row, [](float a, float b) { return fmaxf(a, b); });
+  __device__ __forceinline__ float offset(int row, float scale) const {
+    return __fmul_rn(maxima_[row], scale);
   }
 
-  template <int keys>
-  __device__ __forceinline__ static float row_maximum(cuda::Sums<keys>& scores, int row) {
-    return cuda::reduce_quad(lane_maximum(scores, row),
-                             [](float a, float b) { return fmaxf(a, b); });
+  // A fused score * scale - offset leaves the offset's rounding error in the exponent. Below this
+  // bound the maximum's weight still rounds to 1 in 16 bits; far above it, it would overflow. There
+  // the maximum is subtracted first.
+  __device__ __forceinline__ bool is_huge(int row, float scale) const {
+    return fabsf(offset(row, scale)) >= huge;
   }
 
-  // A fused score * scale - maximum leaves the maximum's rounding error in the largest exponent.
-  // Below this bound the weight still rounds to 1 in 16 bits; far above it, it would overflow.
-  __device__ __forceinline__ bool is_huge() const {
-    return fmaxf(fabsf(maxima_[0]), fabsf(maxima_[1])) >= 0x1p12F;
+  __device__ __forceinline__ bool any_huge(float scale) const {
+    return is_huge(0, scale) || is_huge(1, scale);
   }
 
-  RowValues maxima_;  // of the scaled scores that `update` saw
-  RowValues sums_;    // of this lane's weights; the quad's are joined at the end
+  RowValues maxima_;
+  RowValues sums_;  // of this lane's weights; the quad's are joined at the end
 };
 
 }  // namespace treadle::attention

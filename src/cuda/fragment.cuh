@@ -40,7 +40,7 @@ struct Sums {
 
   __device__ __forceinline__ void clear() {
 #pragma unroll
-    for (float& value : values) value = 0;
+    for (int i = 0; i < rows_per_lane * per_row; ++i) values[i] = 0;
   }
 
   __device__ __forceinline__ void scale_rows(const float (&factors)[rows_per_lane]) {
@@ -84,7 +84,7 @@ __device__ __forceinline__ float reduce_quad(float value, Combine combine) {
 }
 
 // Transposes the 4 x 4 words that a quad holds, one row to a lane.
-__device__ __forceinline__ void transpose_quad(uint32_t (&words)[quad_size]) {
+__device__ __forceinline__ void transpose_quad(uint32_t* words) {
 #pragma unroll
   for (int bit = 1; bit < quad_size; bit *= 2) {
     const bool upper = (threadIdx.x & bit) != 0;
@@ -94,6 +94,24 @@ __device__ __forceinline__ void transpose_quad(uint32_t (&words)[quad_size]) {
       const uint32_t got = __shfl_xor_sync(all_lanes, upper ? words[low] : words[low + bit], bit);
       words[low] = upper ? got : words[low];
       words[low + bit] = upper ? words[low + bit] : got;
+    }
+  }
+}
+
+// Writes the first `rows` rows and `width` columns. `target` is the warp's first row; it, the
+// stride and `width` are multiples of 2 elements.
+template <int columns>
+__device__ __forceinline__ void store_rows(Sums<columns>& sums, float* target, int64_t row_stride,
+                                           int rows, int width) {
+  const int own_column = 2 * lane_in_quad();
+#pragma unroll
+  for (int row = 0; row < rows_per_lane; ++row) {
+    float* const own = target + fragment_row(row) * row_stride + own_column;
+    const int end = fragment_row(row) < rows ? width - own_column : 0;
+#pragma unroll
+    for (int i = 0; i < sums.per_row; i += 2) {
+      const float2 pair{sums(row, i), sums(row, i + 1)};
+      if (4 * i < end) *reinterpret_cast<float2*>(own + 4 * i) = pair;
     }
   }
 }

@@ -5,52 +5,28 @@
 // both arrive a step ahead, which saves a barrier.
 #pragma once
 
-#include "attention/cuda/slots.h"
+#include "attention/mask.cuh"
+#include "attention/scoring.cuh"
+#include "attention/sm80/block_scan.cuh"
+#include "attention/sm80/loader.cuh"
 #include "attention/sm80/output.cuh"
-#include "attention/sm80/plan.h"
 #include "attention/softmax.cuh"
-#include "cuda/copy.cuh"
 #include "cuda/mma.cuh"
 #include "cuda/parked.cuh"
 
 namespace treadle::attention::sm80 {
-
-struct Arguments {
-  Problem problem;
-  Jobs jobs;
-  InChunks in_chunks;
-  unsigned group_size;
-  float scale;  // includes log2(e)
-  Fault* fault;
-};
-
-template <Shape shape>
-struct Shared {
-  using Queries = cuda::SwizzledTile<shape.query_rows(), shape.head_dim>;
-  using Keys = cuda::SwizzledTile<shape.key_rows, shape.head_dim>;
-  using Values = cuda::SwizzledTile<shape.key_rows, shape.value_dim>;
-
-  Queries queries;
-  Keys keys[shape.stages];
-  Values values[shape.stages];
-};
 
 template <class Element, Shape shape>
 class Block {
  public:
   __device__ Block(const Arguments& arguments, Shared<shape>& shared, const Work& work)
       : arguments_(arguments),
-        problem_(arguments.problem),
+        options_(arguments.problem.scores),
         shared_(shared),
+        loader_(arguments, shared, work),
         work_(work),
-        key_begin_(work.tile.band.key_begin(0)),
-        key_end_(work.tile.live > 0 ? work.tile.band.key_end(work.tile.live - 1) : 0),
-        clear_end_(work.tile.band.key_end(0)),
-        query_reader_(problem_.q.at<uint16_t>(work.tile.batch, work.tile.queries.first, work.head),
-                      problem_.q.row_stride, problem_.head_dim),
-        keys_(key_reader<Keys>(work, problem_.k, 0, problem_.head_dim)),
-        values_(key_reader<Values>(work, problem_.v, work.first_channel, problem_.value_dim)),
-        live_(work.tile.live) {}
+        clear_begin_(work.tile.band.key_begin(work.tile.live - 1)),
+        clear_end_(work.tile.band.key_end(0)) {}
 
   __device__ __forceinline__ void run() {
 #pragma unroll
@@ -59,48 +35,32 @@ class Block {
       softmax_[strip].clear();
     }
 
-    int key = key_begin_;
-    if (key < key_end_) start(key);
+    // The options read whole tiles fastest. Without them, no key before the first is worth a
+    // thought.
+    KeyTile keys =
+        shown_from(shape.general ? loader_.key_begin() & -key_rows : loader_.key_begin());
+    if (keys.first < loader_.key_end()) start(keys.first);
 #pragma unroll 1
-    for (int stage = 0; key < key_end_; stage ^= shape.stages - 1) {
-      const int next_key = key + key_rows;
-      step(key, next_key, stage);
-      key = next_key;
+    for (int stage = 0; keys.first < loader_.key_end(); stage ^= shape.stages - 1) {
+      const KeyTile next = shown_from(keys.first + key_rows);
+      step(keys, next.first, stage);
+      keys = next;
     }
-
-    const Output<Element, shape> output(problem_, work_.get(), arguments_.in_chunks.out);
-#pragma unroll
-    for (int strip = 0; strip < strips; ++strip) {
-      RowValues factors;
-      RowValues lse;
-      softmax_[strip].finish(factors, lse);
-      out_[strip].scale_rows(factors);
-      output.store(out_[strip], lse, first_row(strip));
-    }
-    output.fill_padding();
+    finish();
   }
 
  private:
   static constexpr int strips = shape.strips;
   static constexpr int key_rows = shape.key_rows;
+  static_assert(!shape.general || (strips == 1 && key_rows % quad_span == 0));
 
-  using Queries = typename Shared<shape>::Queries;
-  using Keys = typename Shared<shape>::Keys;
-  using Values = typename Shared<shape>::Values;
-
-  template <class Tile>
-  using Reader = cuda::TileReader<shape.threads(), Tile>;
-
-  struct Scores {
-    cuda::Sums<key_rows> sums[strips];
-    float scales[strips];  // what they have yet to be multiplied by
-  };
+  using Scores = cuda::Sums<key_rows>[strips];
 
   __device__ __forceinline__ void start(int key) {
-    copy(shared_.queries, query_reader_, {0, live_}, arguments_.in_chunks.q, problem_.q);
-    slide(key);
-    copy_keys(key, 0);
-    if constexpr (shape.stages == 2) copy_values(key, 0);
+    loader_.copy_queries(work_.get());
+    loader_.slide(key);
+    loader_.copy_keys(key, 0);
+    if constexpr (shape.stages == 2) loader_.copy_values(key, 0);
 
     if constexpr (shape.queries_in_registers) {
       cuda::finish_copies();
@@ -111,70 +71,82 @@ class Block {
     }
   }
 
-  __device__ __forceinline__ void step(int key, int next_key, int stage) {
+  __device__ __forceinline__ void step(KeyTile keys, int next_key, int stage) {
+    const bool has_next = next_key < loader_.key_end();
     Scores scores;
     cuda::finish_copies();
     if constexpr (shape.stages == 1) {
-      copy_values(key, stage);
-      score(scores, key, stage);
+      loader_.copy_values(keys.first, stage);
+      score(scores, keys, stage);
       cuda::finish_copies();
-      slide(next_key - key);
-      if (next_key < key_end_) copy_keys(next_key, stage);
+      loader_.slide(next_key - keys.first);
+      if (has_next) loader_.copy_keys(next_key, stage);
     } else {
-      slide(next_key - key);
-      if (next_key < key_end_) {
-        copy_keys(next_key, stage ^ 1);
-        copy_values(next_key, stage ^ 1);
+      loader_.slide(next_key - keys.first);
+      if (has_next) {
+        loader_.copy_keys(next_key, stage ^ 1);
+        loader_.copy_values(next_key, stage ^ 1);
       }
-      score(scores, key, stage);
+      score(scores, keys, stage);
     }
-    add_values(scores, stage);
+    if constexpr (shape.general) {
+      add_kept_values(scores[0], keys.first, stage);
+    } else {
+      add_values(scores, stage);
+    }
   }
 
-  // scores = mask(q k^T), and maxima that are fit for them.
-  __device__ __forceinline__ void score(Scores& scores, int key, int stage) {
-#pragma unroll
-    for (auto& sums : scores.sums) sums.clear();
+  // scores = mask(options(q k^T)), and maxima that are fit for them.
+  __device__ __forceinline__ void score(Scores& scores, KeyTile keys, int stage) {
     const cuda::Squares stored(shared_.queries, first_row(0));
     const auto queries = [&](int strip, int channel) {
-      if (shape.queries_in_registers) return square_of(queries_[strip], channel);
-      return stored.template load<Element>(strip * cuda::fragment_rows, channel);
+      return shape.queries_in_registers
+                 ? square_of(queries_[strip], channel)
+                 : stored.template load<Element>(strip * cuda::fragment_rows, channel);
     };
-    cuda::add_product<Element, cuda::Right::transposed>(scores.sums, queries, shared_.keys[stage]);
+#pragma unroll
+    for (auto& sums : scores) sums.clear();
+    cuda::add_product<Element, cuda::Right::transposed>(scores, queries, shared_.keys[stage]);
 
     if constexpr (shape.general) {
-#pragma unroll
-      for (auto& sums : scores.sums) sums.scale_rows({arguments_.scale, arguments_.scale});
+      const Scorer scorer(options_, arguments_.scales, own_strip());
+      scorer.prefetch<key_rows>(keys.first + key_rows);
+      scorer.apply(scores[0], keys.first, keys.blocks_differ);
     }
-    if (key + key_rows > clear_end_) {
+    if (keys.first < clear_begin_ || keys.first + key_rows > clear_end_) {
       const Band band = work_.get().tile.band;
 #pragma unroll
       for (int strip = 0; strip < strips; ++strip) {
-        mask(scores.sums[strip], band.from(first_row(strip)), key);
+        mask(scores[strip], band.from(first_row(strip)), keys.first);
       }
     }
 
     bool is_outgrown = false;
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
-      scores.scales[strip] = shape.general ? 1 : arguments_.scale;
-      is_outgrown |= softmax_[strip].is_outgrown_by(scores.sums[strip], scores.scales[strip]);
+      is_outgrown |= softmax_[strip].is_outgrown_by(scores[strip], scale());
     }
     if (__any_sync(cuda::all_lanes, is_outgrown)) {
 #pragma unroll
       for (int strip = 0; strip < strips; ++strip) {
         RowValues corrections;
-        softmax_[strip].raise_maxima(scores.sums[strip], scores.scales[strip], corrections);
+        softmax_[strip].raise_maxima(scores[strip], scale(), corrections);
         out_[strip].scale_rows(corrections);
       }
     }
   }
 
-  // out += exp(scores) v. With no branch between, later exponentials run beside earlier products.
-  __device__ __forceinline__ void add_values(Scores& scores, int stage) {
+  // out += exp(scores) v, 16 keys at a time, so that exponentials run beside earlier keys'
+  // products.
+  __device__ __forceinline__ void add_values(const Scores& scores, int stage) {
+    RowValues offsets[strips];
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+      softmax_[strip].find_offsets(scale(), offsets[strip]);
+    }
     const auto weights = [&](int strip, int key) {
-      auto square = square_of(scores.sums[strip], key);
-      softmax_[strip].weigh(square, scores.scales[strip]);
+      auto square = square_of(scores[strip], key);
+      softmax_[strip].weigh_part(square, scale(), offsets[strip]);
       cuda::Square<Element> rounded;
       rounded.round_from(square);
       return rounded;
@@ -182,59 +154,74 @@ class Block {
     cuda::add_product<Element, cuda::Right::as_is>(out_, weights, shared_.values[stage]);
   }
 
-  __device__ __forceinline__ int first_row(int strip) const {
+  // out += dropout(exp(scores)) v
+  __device__ __forceinline__ void add_kept_values(cuda::Sums<key_rows>& scores, int key,
+                                                  int stage) {
+    cuda::Operand<Element, key_rows> kept;
+    softmax_[0].weigh(scores, scale());
+    kept.round_from(scores);
+    if (options_.dropout) {
+      const Strip strip = own_strip();
+      if (options_.dropout.k_offset % quad_span == 0) {
+        Scorer(options_, arguments_.scales, strip).drop(kept, key);
+      } else {
+        drop_singly(kept, options_.dropout, strip, key);
+      }
+    }
+    const auto weights = [&](int /*strip*/, int first) { return square_of(kept, first); };
+    cuda::add_product<Element, cuda::Right::as_is>(out_, weights, shared_.values[stage]);
+  }
+
+  __device__ __forceinline__ void finish() {
+    const Work work = work_.get();
+    const Output<Element, shape> output(arguments_, work);
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+      RowValues factors;
+      RowValues lse;
+      softmax_[strip].finish(scale(), work.sink, factors, lse);
+      if constexpr (shape.general) {
+        for (float& factor : factors) factor *= options_.dropout.factor;
+      }
+      out_[strip].scale_rows(factors);
+      output.store(out_[strip], lse, first_row(strip));
+    }
+    output.fill_padding();
+  }
+
+  __device__ __forceinline__ KeyTile shown_from(int key) {
+    if (!shape.general || !options_.block_mask) return {key};
+    const Work work = work_.get();
+    return scan_.find(options_.block_mask, work.tile, work.head, key, loader_.key_end());
+  }
+
+  __device__ __forceinline__ Strip own_strip() const {
+    const Work work = work_.get();
+    return {.sequence = work.tile.batch,
+            .head = work.head,
+            .first_query = work.tile.first_query + first_row(0),
+            .queries = work.tile.live - first_row(0),
+            .keys = work.tile.keys.count,
+            .diagonal = work.tile.diagonal,
+            .slope = work.slope};
+  }
+
+  // Of one of this warp's strips, in the tile.
+  __device__ __forceinline__ static int first_row(int strip) {
     return threadIdx.x / cuda::warp_size * shape.warp_rows() + strip * cuda::fragment_rows;
   }
 
-  template <class Tile>
-  __device__ __forceinline__ Reader<Tile> key_reader(const Work& work, const View& view,
-                                                     int first_channel, int channels) const {
-    const int kv_head = work.head / arguments_.group_size;
-    const uint16_t* first = view.at<uint16_t>(work.tile.batch, work.tile.keys.first, kv_head);
-    return {first + first_channel * view.channel_stride, view.row_stride, channels - first_channel};
-  }
-
-  __device__ __forceinline__ void slide(int rows) {
-    keys_.slide(rows);
-    values_.slide(rows);
-  }
-
-  __device__ __forceinline__ void copy_keys(int key, int stage) {
-    copy(shared_.keys[stage], keys_, rows_from(key), arguments_.in_chunks.k, problem_.k);
-  }
-
-  __device__ __forceinline__ void copy_values(int key, int stage) {
-    copy(shared_.values[stage], values_, rows_from(key), arguments_.in_chunks.v, problem_.v);
-  }
-
-  // Keys that no query sees are never read: they may hold NaN.
-  __device__ __forceinline__ cuda::RowRange rows_from(int key) const {
-    return {shape.general ? key_begin_ - key : 0, key_end_ - key};
-  }
-
-  template <class Tile>
-  __device__ __forceinline__ static void copy(Tile& tile, const Reader<Tile>& reader,
-                                              cuda::RowRange rows, bool in_chunks,
-                                              const View& view) {
-    if (!shape.general || in_chunks) {
-      reader.start_copy(tile, rows);
-    } else {
-      reader.gather(tile, rows, view.channel_stride);
-    }
-  }
+  __device__ __forceinline__ float scale() const { return arguments_.scales.softmax; }
 
   const Arguments& arguments_;
-  const Problem& problem_;
+  const ScoreOptions& options_;
   Shared<shape>& shared_;
+  Loader<shape> loader_;
   const cuda::Parked<Work> work_;
-  const int key_begin_;  // the tile's queries see no key outside these
-  const int key_end_;
+  const int clear_begin_;  // the band hides none of these keys from any query of the tile
   const int clear_end_;
+  BlockScan<key_rows> scan_;
 
-  Reader<Queries> query_reader_;
-  Reader<Keys> keys_;
-  Reader<Values> values_;
-  int live_;
   cuda::Operand<Element, shape.head_dim> queries_[strips];
   cuda::Sums<shape.value_dim> out_[strips];
   Softmax softmax_[strips];

@@ -1,7 +1,6 @@
 // The sm80 attention kernel and its launch.
 #pragma once
 
-#include <numbers>
 #include <type_traits>
 
 #include "attention/cuda/faults.cuh"
@@ -26,10 +25,7 @@ __global__ void __launch_bounds__(Variant::shape.threads(), Variant::shape.block
     cuda::allow_next_kernel();
     cuda::wait_for_previous_kernel();
 
-    const Work work{
-        .tile = Slots<shape.query_rows()>(arguments.problem)[job.slot],
-        .head = static_cast<int>(job.head),
-        .first_channel = shape.general ? static_cast<int>(job.slab) * shape.value_dim : 0};
+    const Work work = Work::of<shape>(arguments.problem, job);
     Block<Element, shape>(arguments, *reinterpret_cast<Shared<shape>*>(memory), work).run();
 
     // Last, because once lanes have parted ways ptxas keeps nothing in uniform registers.
@@ -57,9 +53,9 @@ void launch_forward(const Problem& problem, const Launch& launch) {
                             .jobs = {problem, Slots<shape.query_rows()>(problem).count(),
                                      ceil_div(problem.value_dim, shape.value_dim),
                                      launch.device().multiprocessors * shape.blocks_per_sm},
+                            .scales = Scales(problem),
                             .in_chunks = InChunks(problem),
                             .group_size = static_cast<unsigned>(problem.group_size()),
-                            .scale = static_cast<float>(problem.scale * std::numbers::log2e),
                             .fault = cuda::context_of(launch).fault_flag()};
   cuda::launch_kernel(forward_kernel<Element, Variant>,
                       {.blocks = arguments.jobs.count(),

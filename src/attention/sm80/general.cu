@@ -19,7 +19,7 @@ struct GeneralD256 {
 
 struct GeneralD512 {
   static constexpr Shape shape{
-      .head_dim = 512, .value_dim = 256, .key_rows = 16, .blocks_per_sm = 1, .general = true};
+      .head_dim = 512, .value_dim = 256, .warps = 2, .key_rows = 32, .general = true};
 };
 
 }  // namespace sm80

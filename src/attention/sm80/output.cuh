@@ -4,18 +4,10 @@
 #include <cmath>
 #include <cstdint>
 
-#include "attention/cuda/slots.h"
-#include "attention/sm80/plan.h"
+#include "attention/sm80/work.cuh"
 #include "attention/softmax.cuh"
 
 namespace treadle::attention::sm80 {
-
-// What one block computes.
-struct Work {
-  QueryTile tile;
-  int head;
-  int first_channel;  // of its slab of the values
-};
 
 // Writes the first `count` of two values, in any dtype. A call is shorter than its three cases.
 __device__ __noinline__ inline void store_pair(void* data, DType dtype, int64_t index,
@@ -32,12 +24,12 @@ __device__ __noinline__ inline void store_pair(void* data, DType dtype, int64_t 
 template <class Element, Shape shape>
 class Output {
  public:
-  __device__ Output(const Problem& problem, const Work& work, bool in_chunks)
-      : problem_(problem),
+  __device__ Output(const Arguments& arguments, const Work& work)
+      : problem_(arguments.problem),
         tile_(work.tile),
         head_(work.head),
         first_channel_(shape.general ? work.first_channel : 0),
-        in_chunks_(in_chunks) {}
+        in_chunks_(arguments.in_chunks.out) {}
 
   // Gives the tile's rows that belong to no sequence their 0 and -inf.
   __device__ __forceinline__ void fill_padding() const {

@@ -13,7 +13,7 @@ namespace {
 
 using enum Option;
 
-constexpr int shortest_tile = 64;
+constexpr int shortest_tile = 32;
 
 // Tiles average half of the longest, so two rounds of them outlast one that began just before.
 constexpr int closing_rounds = 2;
@@ -33,7 +33,8 @@ bool is_in_chunks(const View& view, int channels) {
 }
 
 const char* refuse_unless_plain(const Problem& problem) {
-  if (const char* reason = refuse_options_but(problem, {offsets, q_lengths, kv_lengths, kv_starts}))
+  if (const char* reason =
+          refuse_options_but(problem, {window, offsets, q_lengths, kv_lengths, kv_starts, sinks}))
     return reason;
   if (problem.scale < std::numeric_limits<float>::min()) return "needs a positive scale";
   if (const InChunks chunks(problem); !(chunks.q && chunks.k && chunks.v && chunks.out)) {
@@ -68,11 +69,9 @@ const char* refuse(const Problem& problem, const Device& device, const Shape& sh
   const int64_t slabs = ceil_div(problem.value_dim, shape.value_dim);
   const int64_t most_slots = std::numeric_limits<int>::max() / slabs / std::max(problem.heads, 1);
   if (Slots<shortest_tile>(problem).count() > most_slots) {
-    return "needs fewer than 2^31 tiles of 64 queries";
+    return "needs fewer than 2^31 tiles of 32 queries";
   }
-  return shape.general
-             ? refuse_options_but(problem, {offsets, q_lengths, kv_lengths, kv_starts, out_dtype})
-             : refuse_unless_plain(problem);
+  return shape.general ? nullptr : refuse_unless_plain(problem);
 }
 
 }  // namespace treadle::attention::sm80

@@ -38,7 +38,7 @@ struct Shape {
   }
 };
 
-// What one block computes.
+// Which tile a block computes.
 struct Job {
   unsigned slot;
   unsigned head;
