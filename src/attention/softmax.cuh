@@ -59,11 +59,31 @@ class Softmax {
   // Turns scores into weights, and counts them.
   template <int keys>
   __device__ __forceinline__ void weigh(cuda::Sums<keys>& scores, float scale) {
-    const RowValues offsets{is_huge(0, scale) ? 0 : offset(0, scale),
-                            is_huge(1, scale) ? 0 : offset(1, scale)};
+    RowValues offsets;
+    find_offsets(scale, offsets);
+    weigh_part(scores, scale, offsets);
+  }
+
+  // `weigh` in pieces, for kernels that multiply each as it is ready.
+  __device__ __forceinline__ void find_offsets(float scale, RowValues& offsets) const {
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      offsets[row] = is_huge(row, scale) ? 0 : offset(row, scale);
+    }
+  }
+
+  template <int keys>
+  __device__ __forceinline__ void weigh_part(cuda::Sums<keys>& scores, float scale,
+                                             RowValues& offsets) {
     RowValues sums;
     exponentiate(scores, scale, offsets, sums);
     accept(sums);
+    // Changes nothing, but makes the next piece wait for these sums. ptxas would otherwise put off
+    // every addition until the last piece, and hold all weights in registers until then.
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      offsets[row] = fmaf(sums_[row], 0, offsets[row]);
+    }
   }
 
   // The textbook step.
@@ -88,7 +108,9 @@ class Softmax {
     constexpr float headroom = 8;  // weights stay below 2^8
     const float growth =
         fmaxf(lane_maximum(scores, 0) - maxima_[0], lane_maximum(scores, 1) - maxima_[1]);
-    return growth * scale > headroom || any_huge(scale);
+    // One comparison, since every `||` here would become a branch.
+    const float size = fmaxf(fabsf(maxima_[0]), fabsf(maxima_[1]));
+    return fmaxf(growth, size * (headroom / huge)) * scale >= headroom;
   }
 
   // For kernels that can compute the scores again: turns them into weights without looking, and
@@ -131,6 +153,8 @@ class Softmax {
   }
 
  private:
+  static constexpr float huge = 0x1p12F;
+
   __device__ __forceinline__ static float larger(float a, float b) { return fmaxf(a, b); }
 
   template <int keys>
@@ -159,7 +183,7 @@ class Softmax {
   // bound the maximum's weight still rounds to 1 in 16 bits; far above it, it would overflow. There
   // the maximum is subtracted first.
   __device__ __forceinline__ bool is_huge(int row, float scale) const {
-    return fabsf(offset(row, scale)) >= 0x1p12F;
+    return fabsf(offset(row, scale)) >= huge;
   }
 
   __device__ __forceinline__ bool any_huge(float scale) const {
