@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "attention/sm80/rows.h"
 #include "attention/sm90/rows.h"
 #include "cpu/kernel_rows.h"
 
@@ -21,22 +22,22 @@ KernelTable<Problem> kernels() {
       &sm90::d64_general,
       &sm90::d128_general,
       &sm90::d256_general,
-      &sm80_d32,
-      &sm80_d64,
-      &sm80_d96,
-      &sm80_d128,
-      &sm80_d192_v128,
-      &sm80_d192,
-      &sm80_d256,
-      &sm80_general_d64,
-      &sm80_general_d128,
-      &sm80_general_d256,
-      &sm80_general_d512,
-      &sm80_d64_k128,
-      &sm80_d64_b3,
-      &sm80_d64_k128_s2,
-      &sm80_d128_k32_s2,
-      &sm80_d128_s2,
+      &sm80::d32,
+      &sm80::d64,
+      &sm80::d96,
+      &sm80::d128,
+      &sm80::d192_v128,
+      &sm80::d192,
+      &sm80::d256,
+      &sm80::d64_general,
+      &sm80::d128_general,
+      &sm80::d256_general,
+      &sm80::d512_general,
+      &sm80::d64_k128,
+      &sm80::d64_b3,
+      &sm80::d64_k128_s2,
+      &sm80::d128_k32_s2,
+      &sm80::d128_s2,
       &cuda_tiled,
 #endif
       TREADLE_CPU_ROWS(tiled),

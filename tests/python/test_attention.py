@@ -60,7 +60,10 @@ def test_every_kernel_serves_some_of_these_tests(device):
                 reached.update(serving_kernels(q, k, v, **masking))
                 packing = {"cu_seqlens_q": device.put(offsets([1]))}
                 reached.update(serving_kernels(q[0], k[0], v[0], **packing, **masking))
-    assert reached == set(kernels("attention", device))
+    # Turing's code leaves out the kernels for large heads.
+    refusals = treadle.explain("attention", *device.put(*inputs(1, 1, 32))).refusals
+    unbuilt = {name for name, why in refusals.items() if why and "needs code for" in why}
+    assert reached == set(kernels("attention", device)) - unbuilt
 
 
 @on_gpu

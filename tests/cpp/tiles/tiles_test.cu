@@ -9,6 +9,7 @@
 
 #include "cuda/copy.cuh"
 #include "cuda/mma.cuh"
+#include "cuda/parked.cuh"
 #include "device_array.cuh"
 
 namespace treadle::cuda {
@@ -277,6 +278,16 @@ TEST_F(Tiles, PairsRoundToNearestEven) {
 TEST_F(Tiles, ReluClearsNegativePairsAndKeepsNaN) {
   expect_rounding<Float16>(true);
   expect_rounding<BFloat16>(true);
+}
+
+__global__ void park(int4 value, int4* results) { results[threadIdx.x] = Parked(value).get(); }
+
+TEST_F(Tiles, EveryLaneGetsAParkedValueBack) {
+  const DeviceArray results{std::vector<int4>(block_threads)};
+  park<<<1, block_threads>>>({7, -1, 0, 1 << 30}, results.data());
+  for (const int4& got : results.read()) {
+    ASSERT_EQ((std::vector{got.x, got.y, got.z, got.w}), (std::vector{7, -1, 0, 1 << 30}));
+  }
 }
 
 __global__ void store_part(const float* matrix, int rows, int columns, Float16* result) {
