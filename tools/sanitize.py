@@ -23,8 +23,24 @@ def normal(*shape: int) -> Any:
     return RANDOM.standard_normal(shape).astype(np.float16)
 
 
+def option_calls(q: Any, k: Any, v: Any) -> Iterator[Call]:
+    queries, keys = q.shape[1], k.shape[1]
+    padded = {
+        "q_lengths": np.array([queries, 70], np.int32),
+        "kv_lengths": np.array([130, keys], np.int32),
+        "kv_starts": np.array([0, 37], np.int32),
+    }
+    yield "attention", [q, k, v], {"window": (90, 5), "sinks": normal(4), **padded}
+    blocks = RANDOM.random((4, -(-queries // 100), -(-keys // 130))) < 0.6
+    sparse = {"block_mask": blocks, "block_size": (100, 130), "dropout": 0.2, "seed": 1}
+    yield "attention", [q, k, v], {"softcap": 9.0, "alibi_slopes": normal(4) / 64, **sparse}
+    for width in (256, keys):  # read in chunks, and singly
+        dense = {"bias": normal(queries, width), "mask": RANDOM.random((queries, width)) < 0.8}
+        yield "attention", [q, k[:, :width], v[:, :width]], dense
+
+
 def attention_calls() -> Iterator[Call]:
-    for size in (24, 64, 128, 256):
+    for size in (24, 128, 256):
         q, k, v = normal(2, 333, 4, size), normal(2, 271, 2, size), normal(2, 271, 2, size)
         k[:, 200] *= 20  # outgrows the maxima so far
         yield "attention", [q, k, v], {}
@@ -34,6 +50,9 @@ def attention_calls() -> Iterator[Call]:
             "cu_seqlens_k": np.array([0, 9, 9, 140, 271], np.int32),
         }
         yield "attention", [q[0], k[0], v[0]], {"causal": True, **offsets}
+        yield from option_calls(q, k, v)
+    yield "attention", [normal(1, 70, 2, 59), normal(1, 90, 1, 59), normal(1, 90, 1, 111)], {}
+    yield "attention", [normal(1, 70, 1, 512) for _ in range(3)], {"causal": True}
     yield "attention", [normal(70, 5, 9, 32) for _ in range(3)], {}  # more tiles than blocks
 
 
@@ -45,6 +64,8 @@ def other_calls() -> Iterator[Call]:
         scales = {"pre": normal(3 * block), "post": normal(3 * block)}
         yield "hadamard", [normal(7, 3 * block)], {"block": block}
         yield "hadamard", [normal(7, 3 * block)], {"block": block, **scales}
+    yield "attention_probs", [normal(2, 33, 4, 24), normal(2, 71, 2, 24)], {"causal": True}
+    yield "rope", [normal(2, 33, 3, 40), normal(33, 16), normal(33, 16)], {}
     for width in (3, 40, 1032):
         yield "gated", [normal(7, width), normal(7, width)], {}
         yield "glu", [normal(7, 2 * width)], {"gate": "even"}
