@@ -351,4 +351,26 @@ class Scorer {
   unsigned lane_;
 };
 
+// `Scorer::drop` for any `k_offset`, at eight times the cost: each weight has a Philox call.
+template <class Element, int keys>
+__device__ __forceinline__ void drop_singly(cuda::Operand<Element, keys>& weights,
+                                            const Dropout& dropout, const Strip& strip,
+                                            int first_key) {
+  static_assert(keys <= 64);
+  uint32_t kept = 0;  // a bit for each of the lane's weights, in their order
+#pragma unroll 1
+  for (int at = 0; at < keys / 2; ++at) {
+    const int query = strip.first_query + cuda::fragment_row(at / 2 % 2);
+    const int key = first_key + at / 4 * 8 + 2 * cuda::lane_in_quad() + at % 2;
+    const bool keeps = dropout.keeps(dropout.seed(), strip.sequence, strip.head,
+                                     query + dropout.q_offset, key + dropout.k_offset);
+    kept |= (keeps ? 1U : 0) << at;
+  }
+#pragma unroll
+  for (int i = 0; i < keys / 4; ++i) {
+    if ((kept & 1U << 2 * i) == 0) weights.pairs[i] &= 0xffff0000;
+    if ((kept & 2U << 2 * i) == 0) weights.pairs[i] &= 0x0000ffff;
+  }
+}
+
 }  // namespace treadle::attention
