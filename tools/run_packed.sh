@@ -6,8 +6,10 @@
 #   run info               the devices and kernels found
 #   run cpp [OPTIONS]      the C++ tests, with GoogleTest's options
 #   run python [OPTIONS]   the Python tests, with pytest's: `-m gpu` picks those that need a GPU
-#   run sanitize [TOOL]    every GPU kernel under compute-sanitizer's memcheck; needs CuPy
 #   run bench [OPTIONS]    treadle bench
+#   run sanitize [TOOL [PATTERN]]
+#                          the GPU kernels under compute-sanitizer, by default all under memcheck;
+#                          needs CuPy
 set -u
 here=$(cd "$(dirname "$0")" && pwd)
 python=${PYTHON:-python3}
@@ -33,7 +35,7 @@ run_python() (
 
 run_sanitize() {
   compute-sanitizer --tool "${1:-memcheck}" --error-exitcode 1 --report-api-errors no \
-    "$python" "$here/sanitize.py"
+    "$python" "$here/sanitize.py" "${2:-*}"
 }
 
 run_all() {

@@ -2,10 +2,13 @@
 
 This is the program to give compute-sanitizer: each array is an allocation of its own, whose bounds
 the sanitizer knows, and unlike the test suite it starts quickly under it. It needs CuPy.
+
+    sanitize.py [PATTERN]    only the kernels whose "operation:kernel" matches, as in "*:sm80_*"
 """
 
 import sys
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from typing import Any
 
 import cupy
@@ -76,7 +79,7 @@ def to_gpu(value: Any) -> Any:
     return cupy.asarray(value) if isinstance(value, np.ndarray) else value
 
 
-def main() -> int:
+def main(pattern: str = "*") -> int:
     cupy.cuda.set_allocator(None)
     ran, wrong = set(), 0
     for name, arrays, options in (*attention_calls(), *other_calls()):
@@ -85,7 +88,7 @@ def main() -> int:
         gpu_arrays = [to_gpu(array) for array in arrays]
         gpu_options = {key: to_gpu(value) for key, value in options.items()}
         for kernel, refusal in treadle.explain(name, *gpu_arrays, **gpu_options).refusals.items():
-            if refusal is not None:
+            if refusal is not None or not fnmatch(f"{name}:{kernel}", pattern):
                 continue
             result = operation(*gpu_arrays, **gpu_options, kernel=kernel).get()
             ran.add(f"{name}:{kernel}")
@@ -93,8 +96,8 @@ def main() -> int:
                 print(f"{kernel} differs from the CPU: {name} {arrays[0].shape} {list(options)}")
                 wrong += 1
     print("ran", *sorted(ran))
-    return 1 if wrong else 0
+    return 1 if wrong or not ran else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))
