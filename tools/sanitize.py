@@ -37,13 +37,15 @@ def option_calls(q: Any, k: Any, v: Any) -> Iterator[Call]:
     blocks = RANDOM.random((4, -(-queries // 100), -(-keys // 130))) < 0.6
     sparse = {"block_mask": blocks, "block_size": (100, 130), "dropout": 0.2, "seed": 1}
     yield "attention", [q, k, v], {"softcap": 9.0, "alibi_slopes": normal(4) / 64, **sparse}
+    yield "attention", [q, k, v], {"dropout": 0.2, "seed": 1, "k_offset": 5}
+    yield "attention", [q, k, v], {"out_dtype": "float32"}
     for width in (256, keys):  # read in chunks, and singly
         dense = {"bias": normal(queries, width), "mask": RANDOM.random((queries, width)) < 0.8}
         yield "attention", [q, k[:, :width], v[:, :width]], dense
 
 
 def attention_calls() -> Iterator[Call]:
-    for size in (24, 128, 256):
+    for size in (24, 80, 128, 256):
         q, k, v = normal(2, 333, 4, size), normal(2, 271, 2, size), normal(2, 271, 2, size)
         k[:, 200] *= 20  # outgrows the maxima so far
         yield "attention", [q, k, v], {}
@@ -69,6 +71,9 @@ def other_calls() -> Iterator[Call]:
         yield "hadamard", [normal(7, 3 * block)], {"block": block, **scales}
     yield "attention_probs", [normal(2, 33, 4, 24), normal(2, 71, 2, 24)], {"causal": True}
     yield "rope", [normal(2, 33, 3, 40), normal(33, 16), normal(33, 16)], {}
+    for size in (7, 64):
+        lses = normal(3, 2, 4, 33).astype(np.float32)
+        yield "merge_attention", [normal(3, 2, 33, 4, size), lses], {}
     for width in (3, 40, 1032):
         yield "gated", [normal(7, width), normal(7, width)], {}
         yield "glu", [normal(7, 2 * width)], {"gate": "even"}
@@ -79,18 +84,22 @@ def to_gpu(value: Any) -> Any:
     return cupy.asarray(value) if isinstance(value, np.ndarray) else value
 
 
+def first(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
+
+
 def main(pattern: str = "*") -> int:
     cupy.cuda.set_allocator(None)
     ran, wrong = set(), 0
     for name, arrays, options in (*attention_calls(), *other_calls()):
         operation = getattr(treadle, name)
-        expected = operation(*arrays, **options).astype(np.float32)
+        expected = first(operation(*arrays, **options)).astype(np.float32)
         gpu_arrays = [to_gpu(array) for array in arrays]
         gpu_options = {key: to_gpu(value) for key, value in options.items()}
         for kernel, refusal in treadle.explain(name, *gpu_arrays, **gpu_options).refusals.items():
             if refusal is not None or not fnmatch(f"{name}:{kernel}", pattern):
                 continue
-            result = operation(*gpu_arrays, **gpu_options, kernel=kernel).get()
+            result = first(operation(*gpu_arrays, **gpu_options, kernel=kernel)).get()
             ran.add(f"{name}:{kernel}")
             if not np.abs(result - expected).max() <= TOLERANCE * np.abs(expected).max():
                 print(f"{kernel} differs from the CPU: {name} {arrays[0].shape} {list(options)}")

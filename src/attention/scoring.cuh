@@ -25,7 +25,7 @@ struct Scales {
     const bool caps = options.softcap != 0;
     const float last = caps ? options.softcap : problem.scale;
     const bool leaves_it =
-        !options.slopes && !options.bias && last >= FLT_MIN && last < FLT_MAX / 2;
+        !options.slopes && !options.bias && last >= FLT_MIN && last <= FLT_MAX / 2;
     before_tanh = caps ? static_cast<float>(std::clamp<double>(
                              1.0 * problem.scale / options.softcap, -FLT_MAX, FLT_MAX))
                        : 0;
@@ -57,17 +57,47 @@ class Scorer {
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane_));  // for the reason that `per_call` gives
   }
 
+  // A tile of a 16-bit bias that `is_packed`, eight neighbouring keys to a chunk. Reading a lane's
+  // own pairs instead would use half of each sector.
+  template <int keys>
+  struct BiasChunks {
+    bool are_read;
+    uint32_t words[cuda::rows_per_lane][keys / 8];
+  };
+
+  // Starts the loads of the usual kind of bias, so that they can overlap the product q . k.
+  template <int keys>
+  __device__ __forceinline__ BiasChunks<keys> read_ahead(int first_key) const {
+    const ScoreView& bias = options_.bias;
+    BiasChunks<keys> tile{};  // left undefined, its registers would count as live everywhere
+    tile.are_read = bias && strip_.queries > 0 && bias.dtype != DType::float32 &&
+                    is_packed<uint16_t, keys>(bias, first_key);
+    if (!tile.are_read) return tile;
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      const auto* chunks = reinterpret_cast<const uint4*>(row_of<uint16_t>(bias, row, first_key));
+#pragma unroll
+      for (int span = 0; span < keys / quad_span; ++span) {
+        const uint4 chunk = __ldg(chunks + span * cuda::quad_size + lane_in_quad());
+        const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) tile.words[row][4 * span + i] = words[i];
+      }
+    }
+    return tile;
+  }
+
   // Turns q . k into what `Scales::softmax` multiplies. `blocks_differ` is false if the block mask
   // is known to show the whole tile.
   template <int keys>
-  __device__ __forceinline__ void apply(cuda::Sums<keys>& scores, int first_key,
-                                        bool blocks_differ) const {
+  __device__ __forceinline__ void apply(cuda::Sums<keys>& scores, BiasChunks<keys> ahead,
+                                        int first_key, bool blocks_differ) const {
     const bool has_scores = strip_.queries > 0 && first_key < strip_.keys;
     const bool adds_bias = options_.bias && has_scores;
     if (options_.softcap != 0) cap(scores);
     if (options_.slopes) add_alibi(scores, first_key, scales_.own);
     const float scale = options_.slopes ? 1 : scales_.own;
-    if (adds_bias) add_bias(scores, first_key, scale);
+    if (adds_bias) add_bias(scores, ahead, first_key, scale);
     if (!adds_bias && scale != 1) scores.scale_rows({scale, scale});
 
     if ((options_.mask || blocks_differ) && has_scores) {
@@ -196,16 +226,19 @@ class Scorer {
   }
 
   template <int keys>
-  __device__ __forceinline__ void add_bias(cuda::Sums<keys>& scores, int first_key,
-                                           float scale) const {
+  __device__ __forceinline__ void add_bias(cuda::Sums<keys>& scores, BiasChunks<keys>& ahead,
+                                           int first_key, float scale) const {
     const ScoreView& bias = options_.bias;
-    if (bias.dtype != DType::float32 && is_packed<uint16_t, keys>(bias, first_key)) {
-      uint32_t pairs[cuda::rows_per_lane][keys / 8];
-      read_pairs<keys>(first_key, pairs);
+    if (ahead.are_read) {
+#pragma unroll
+      for (auto& own : ahead.words) {
+#pragma unroll
+        for (int i = 0; i < keys / 8; i += cuda::quad_size) cuda::transpose_quad(own + i);
+      }
       if (bias.dtype == DType::float16) {
-        add_pairs<cuda::Float16>(scores, scale, pairs);
+        add_pairs<cuda::Float16>(scores, scale, ahead.words);
       } else {
-        add_pairs<cuda::BFloat16>(scores, scale, pairs);
+        add_pairs<cuda::BFloat16>(scores, scale, ahead.words);
       }
       return;
     }
@@ -257,30 +290,6 @@ class Scorer {
     for (int i = 0; i < count; ++i) {
       words[i] = spread(i) < remaining ? __ldg(element) : 0;
       element = per_call(element + (spread(i + 1) - spread(i)) * stride);
-    }
-  }
-
-  // A lane's values of a 16-bit bias that `is_packed`. Reading them as they lie would use half of
-  // each sector.
-  template <int keys>
-  __device__ __forceinline__ void read_pairs(
-      int first_key, uint32_t (&pairs)[cuda::rows_per_lane][keys / 8]) const {
-#pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      const auto* chunks =
-          reinterpret_cast<const uint4*>(row_of<uint16_t>(options_.bias, row, first_key));
-#pragma unroll
-      for (int span = 0; span < keys / quad_span; ++span) {
-        const uint4 chunk = __ldg(chunks + span * cuda::quad_size + lane_in_quad());
-        uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-        for (int i = 0; i < cuda::quad_size; ++i) pairs[row][4 * span + i] = words[i];
-      }
-    }
-#pragma unroll
-    for (auto& own : pairs) {
-#pragma unroll
-      for (int i = 0; i < keys / 8; i += cuda::quad_size) cuda::transpose_quad(own + i);
     }
   }
 

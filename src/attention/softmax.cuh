@@ -143,7 +143,7 @@ class Softmax {
       float total = sum;
       if (sink != -INFINITY) {
         const float lead = top - sink;
-        shrink = fast_exp2(fminf(lead, 0) * log2e);
+        shrink = lead > 0 ? 1 : fast_exp2(lead * log2e);  // fminf would drop a NaN
         total = fmaf(sum, shrink, fast_exp2(fminf(-lead, 0) * log2e));
         top = fmaxf(top, sink);
       }

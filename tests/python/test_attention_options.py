@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from attention_harness import TILES, around, check, inputs, offsets
 from attention_options import OPTIONS, Sizes, blocks, flags, hide_with_nan, random_options
-from harness import DTYPES, each_device, misaligned, padded, sample
+from harness import DTYPES, each_device, misaligned, on_gpu, padded, sample
 from layouts import stored, transposed
 
 # Queries, keys, head size and dtype.
@@ -58,6 +58,28 @@ def test_windows_around_tile_edges(device, shape):
     arrays = inputs(*shape, heads=1)
     for left in (0, 1, *around(64, 128, 256)):
         check(device, *arrays, causal=True, window=(left, None))
+
+
+@on_gpu
+@pytest.mark.parametrize("head_dim", [32, 128])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "causal window",
+        "window sinks q_lengths kv_lengths kv_starts",
+        "causal block_mask dropout out_dtype sinks",
+        "bias mask softcap alibi_slopes",
+    ],
+)
+def test_options_on_more_tiles_than_multiprocessors(device, head_dim, names):
+    q, k, v = inputs(600, 640, head_dim, batch=5, heads=24, kv_heads=3)
+    options = random_options(names.split(), Sizes.of(q, k), seed=head_dim)
+    if "window" in options:
+        options["window"] = (150, 0)
+    if "block_mask" in options:
+        options |= blocks((5, 24, 600, 640), (128, 128), 0.2) | {"out_dtype": "float32"}
+    hide_with_nan(q, k, v, **options)
+    check(device, q, k, v, **options)
 
 
 @each_device

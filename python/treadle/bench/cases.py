@@ -22,6 +22,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 GROUPS = {
     "gpu-grid": "attention over 16,384 tokens of 2,048 hidden units",
     "gpu-uneven": "attention with uneven lengths, grouped heads, float16 and a batch of one",
+    "gpu-heads": "attention with other head sizes, and in float32",
     "gpu-packed": "attention over packed sequences",
     "gpu-sm80": "attention by the kernels for Ampere and Ada",
     "gpu-flex": "block-sparse, windowed and softcapped attention",
@@ -101,6 +102,12 @@ def _gpu_attention() -> Iterator[Case]:
         (1, 10000, 8, 4, 256, True, "bfloat16"),
     ):
         yield Case("gpu-uneven", Attention(batch, tokens, heads, head_dim, causal, kv_heads), dtype)
+
+    for head_dim, causal in ((40, False), (72, False), (80, True), (96, True), (160, False)):
+        yield Case("gpu-heads", Attention(4, 4096, 16, head_dim, causal))
+    yield Case("gpu-heads", Attention(4, 4096, 16, 192, causal=True, value_dim=128), peer="cuDNN")
+    yield Case("gpu-heads", Attention(1, 4096, 8, 512, pinned_peers=False))
+    yield Case("gpu-heads", Attention(1, 4096, 16, 64, pinned_peers=False), "float32")
 
     for packed in _packed_batches():
         yield Case("gpu-packed", packed, quick=True)

@@ -66,7 +66,7 @@ def sdpa_by(torch: Any, backend: str, *heads_first: Array, **options: Any) -> Ar
 
 def _numpy_attention(q: Array, k: Array, v: Array, *, causal: bool) -> Array:
     """One head at a time, on [B, H, S, D]."""
-    out = np.empty_like(q)
+    out = np.empty_like(q, shape=(*q.shape[:3], v.shape[3]))
     hidden = np.triu(np.full((q.shape[2],) * 2, -np.inf, np.float32), 1) if causal else None
     for b, h in np.ndindex(q.shape[:2]):
         kv = b, h * k.shape[1] // q.shape[1]
@@ -95,28 +95,32 @@ class Attention(Workload):
     head_dim: int
     causal: bool = False
     kv_heads: int | None = None
+    value_dim: int | None = None
     heads_first: bool = False  # stored as [B, H, S, D]
     pinned_peers: bool = True  # on a GPU, cuDNN and FA2 in place of whichever SDPA picks
 
     def label(self) -> str:
         heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
         mask = "causal" if self.causal else "full"
-        return f"d{self.head_dim} {mask} s{self.tokens} b{self.batch} h{heads}"
+        sizes = f"{self.head_dim}/{self.value_dim}" if self.value_dim else self.head_dim
+        return f"d{sizes} {mask} s{self.tokens} b{self.batch} h{heads}"
 
     def inputs(self, machine: Machine, dtype: str) -> list[Array]:
-        def tensor(heads: int) -> Array:
+        def tensor(heads: int, size: int) -> Array:
             if not self.heads_first:
-                return machine.random(dtype, self.batch, self.tokens, heads, self.head_dim)
-            stored = machine.random(dtype, self.batch, heads, self.tokens, self.head_dim)
-            return stored.swapaxes(1, 2)
+                return machine.random(dtype, self.batch, self.tokens, heads, size)
+            return machine.random(dtype, self.batch, heads, self.tokens, size).swapaxes(1, 2)
 
-        return [tensor(heads or self.heads) for heads in (None, self.kv_heads, self.kv_heads)]
+        kv_heads = self.kv_heads or self.heads
+        q, k = tensor(self.heads, self.head_dim), tensor(kv_heads, self.head_dim)
+        return [q, k, tensor(kv_heads, self.value_dim or self.head_dim)]
 
     def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
         return {"causal": True} if self.causal else {}
 
     def flops(self) -> float:
-        return 4 * self.batch * self.heads * self.tokens**2 * self.head_dim / (1 + self.causal)
+        scores = self.batch * self.heads * self.tokens**2 / (1 + self.causal)
+        return 2 * scores * (self.head_dim + (self.value_dim or self.head_dim))
 
     def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
         return _attention_error(inputs, options, result)

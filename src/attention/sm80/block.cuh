@@ -111,7 +111,8 @@ class Block {
     if constexpr (shape.general) {
       const Scorer scorer(options_, arguments_.scales, own_strip());
       scorer.prefetch<key_rows>(keys.first + key_rows);
-      scorer.apply(scores[0], keys.first, keys.blocks_differ);
+      scorer.apply(scores[0], scorer.read_ahead<key_rows>(keys.first), keys.first,
+                   keys.blocks_differ);
     }
     if (keys.first < clear_begin_ || keys.first + key_rows > clear_end_) {
       const Band band = work_.get().tile.band;

@@ -8,6 +8,5 @@ namespace treadle::attention::sm80 {
 
 extern const Kernel<Problem> d32, d64, d96, d128, d192_v128, d192, d256;
 extern const Kernel<Problem> d64_general, d128_general, d256_general, d512_general;
-extern const Kernel<Problem> d64_k128, d64_b3, d64_k128_s2, d128_k32_s2, d128_s2;
 
 }  // namespace treadle::attention::sm80

@@ -15,7 +15,8 @@ using cuda::SwizzledTile;
 
 // docs/hopper.md gives the reasons for each kernel's values.
 struct Shape {
-  int head_dim;   // the largest that it serves
+  int head_dim;  // the largest that it serves
+  int value_dim = head_dim;
   int consumers;  // warpgroups, with 64 queries each
   int key_rows;
   int stages = 2;  // of keys, and of values
@@ -87,7 +88,8 @@ template <Shape shape>
 struct Shared {
   using QueryTile = SwizzledTile<wgmma_rows, shape.head_dim>;
   using KeyTile = SwizzledTile<shape.key_rows, shape.head_dim>;
-  using OutputTile = SwizzledTile<cuda::fragment_rows, shape.staged_output ? shape.head_dim : 32>;
+  using ValueTile = SwizzledTile<shape.key_rows, shape.value_dim>;
+  using OutputTile = SwizzledTile<cuda::fragment_rows, shape.staged_output ? shape.value_dim : 32>;
   static_assert(shape.stages <= Mailbox::most_key_stages);
 
   __device__ __forceinline__ void init_barriers() {
@@ -100,7 +102,7 @@ struct Shared {
 
   QueryTile queries[shape.consumers][shape.query_stages];
   KeyTile keys[shape.stages];
-  KeyTile values[shape.stages];
+  ValueTile values[shape.stages];
   OutputTile outputs[shape.staged_output ? shape.consumers * warps_per_group : 1];
   Mailbox mailbox;
   KeyStep key_steps[shape.stages];  // of a general kernel

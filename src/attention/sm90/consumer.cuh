@@ -62,26 +62,25 @@ class Consumer {
     }
   }
 
-  // After the scores of a tile's `step`, out of `steps`.
-  __device__ __forceinline__ void release_operands(int step, int steps) {
+  // After the scores of a step, which may be this warpgroup's first or last for its tile.
+  __device__ __forceinline__ void release_operands(bool is_first, bool is_last) {
     shared_.key_pipeline.release(key_at_);
-    if (step == (shape.queries_in_registers ? 0 : steps - 1)) {
+    if (shape.queries_in_registers ? is_first : is_last) {
       shared_.query_pipelines[group_].release(query_at_);
     }
   }
 
-  // Starts out += weights * values. Unless `is_real`, it touches no ring and `out` ends as garbage.
-  __device__ __forceinline__ void start_values(bool is_real = true) {
-    if (is_real) shared_.value_pipeline.wait(value_at_);
+  // Starts out += weights * values.
+  __device__ __forceinline__ void start_values() {
+    shared_.value_pipeline.wait(value_at_);
     pin(out);
     begin_products();
-    start_adding_product(out, weights,
-                         is_real ? shared_.values[value_at_.stage()] : shared_.keys[0]);
+    start_adding_product(out, weights, shared_.values[value_at_.stage()]);
   }
 
-  __device__ __forceinline__ void finish_values(bool is_real = true) {
+  __device__ __forceinline__ void finish_values(bool releases = true) {
     wait_for_product<0>(out);
-    if (is_real) shared_.value_pipeline.release(value_at_);
+    if (releases) shared_.value_pipeline.release(value_at_);
   }
 
   // Keeps the rings and the turns going for the other consumers.
@@ -122,7 +121,7 @@ class Consumer {
       cuda::store_rows(out, problem.out.at<float>(box.batch, box.first, box.head),
                        problem.out.row_stride, box.count, problem.value_dim);
     } else {
-      cuda::Operand<Element, shape.head_dim> rounded;
+      cuda::Operand<Element, shape.value_dim> rounded;
       rounded.round_from(out);
       if constexpr (shape.staged_output) {
         store_fragment(rounded, shared_.outputs[warp_], arguments_.out, box);
@@ -142,7 +141,7 @@ class Consumer {
 
   Softmax softmax;
   cuda::Operand<Element, shape.key_rows> weights;
-  cuda::Sums<shape.head_dim> out;
+  cuda::Sums<shape.value_dim> out;
 
  private:
   const Arguments& arguments_;

@@ -39,6 +39,7 @@ template <class Element, class Variant>
 void launch_forward(const Problem& problem, const Launch& launch) {
   constexpr Shape shape = Variant::shape;
   constexpr int panel = Shared<shape>::KeyTile::panel_columns;
+  static_assert(panel == Shared<shape>::ValueTile::panel_columns);
   const int resident = launch.device().multiprocessors * shape.blocks_per_sm;
   const auto slots = static_cast<int>(Schedule::most_tiles(problem, shape.query_rows()));
   const int tiles = slots * problem.heads;
@@ -70,7 +71,8 @@ constexpr Kernel<Problem> forward_row(const char* name) {
           .target = Target::sm90,
           .refuse =
               [](const Problem& problem, const Device&) {
-                return refuse(problem, Variant::shape.head_dim, Variant::shape.general);
+                return refuse(problem, Variant::shape.head_dim, Variant::shape.value_dim,
+                              Variant::shape.general);
               },
           .suits =
               [](const Problem& problem, const Device& device) {

@@ -53,7 +53,7 @@ class GeneralSteps {
 
     my_.take_turn();
     my_.start_scores(scores);
-    my_.start_values(has_weights);
+    my_.start_values();
     my_.pass_turn();
     const Scorer scorer(options_, scales_, strip_of(tile));
     const KeyStep keys = my_.key_step();
@@ -62,11 +62,13 @@ class GeneralSteps {
     scorer.prefetch<shape.key_rows>(first_key + shape.key_rows);
     if (ends_last) finish_softmax(*last, factors);
     if (index == 0) my_.softmax.clear();
+    const auto bias = scorer.read_ahead<shape.key_rows>(first_key);
 
     wait_for_product<1>(scores);
     const bool blocks_differ = uniform(keys.blocks_differ) != 0;
-    my_.release_operands(index, steps);
-    scorer.apply(scores, first_key, blocks_differ);
+    __syncwarp();  // one lane releases what all have read
+    my_.release_operands(index == 0, index == steps - 1);
+    scorer.apply(scores, bias, first_key, blocks_differ);
     const Band band = tile.band(my_.warp_row());
     if (uniform(band.key_begin(cuda::fragment_rows - 1) > offset ||
                 band.key_end(0) < offset + shape.key_rows)) {

@@ -23,19 +23,23 @@ class PlainSteps {
         continue;
       }
 
-      // The chain ends where this warpgroup has fewer steps than its block, or no next tile.
-      first_step();
+      // The chain ends where this warpgroup leaves out some of its block's steps, or has no next
+      // tile.
+      int step = steps_before_window();
+      my_.skip_steps(step);
+      first_step(step);
       const Tile* last = nullptr;
       int unneeded = 0;
       while (true) {
 #pragma unroll 1
-        for (int step = 1; step < steps_; ++step) middle_step(step);
+        while (++step < steps_) middle_step(step);
         last = tile_;
         unneeded = block_steps_ - steps_;
         if (unneeded > 0) break;
         receive_tile();
-        if (steps_ == 0) break;
+        if (steps_ == 0 || steps_before_window() > 0) break;
         bridging_step(*last);
+        step = 0;
       }
       last_step(*last);
       if (unneeded > 0) {
@@ -49,15 +53,15 @@ class PlainSteps {
  private:
   using Scores = cuda::Sums<shape.key_rows>;
 
-  __device__ __forceinline__ void first_step() {
+  __device__ __forceinline__ void first_step(int step) {
     Scores scores;
     my_.take_queries();
     my_.take_turn();
     my_.start_scores(scores);
     my_.pass_turn();
 
-    finish_scores<0>(scores, 0);
-    my_.release_operands(0, steps_);
+    finish_scores<0>(scores, step);
+    my_.release_operands(true, step == steps_ - 1);
     my_.softmax.start(scores, scale_);
     my_.weights.round_from(scores);
     my_.out.clear();
@@ -85,7 +89,7 @@ class PlainSteps {
       my_.weights.round_from(scores);
       my_.out.scale_rows(corrections);
     }
-    my_.release_operands(step, steps_);
+    my_.release_operands(false, step == steps_ - 1);
   }
 
   // The last step of `ending` and the first of the next tile, in one.
@@ -97,7 +101,7 @@ class PlainSteps {
     my_.finish_softmax(ending, factors);
 
     finish_scores<1>(scores, 0);
-    my_.release_operands(0, steps_);
+    my_.release_operands(true, steps_ == 1);
     my_.softmax.start(scores, scale_);
     my_.finish_values();
     my_.weights.round_from(scores);
@@ -128,6 +132,13 @@ class PlainSteps {
       if (step >= clear_end_) mask<Edges::end>(scores, band, step * shape.key_rows);
       if (step < clear_begin_) mask<Edges::begin>(scores, band, step * shape.key_rows);
     }
+  }
+
+  // The tile's first steps, of which none of this warpgroup's queries sees a key.
+  __device__ __forceinline__ int steps_before_window() const {
+    if (shape.query_rows() <= shape.key_rows || clear_begin_ == 0) return 0;
+    const unsigned first_key = tile_->band(my_.group_row()).key_begin(0);
+    return uniform(min(static_cast<int>(first_key / shape.key_rows), steps_ - 1));
   }
 
   __device__ __forceinline__ void receive_tile() {

@@ -51,12 +51,12 @@ Tensors::Tensors(const Problem& problem)
       out(tensor_of(problem, problem.out, problem.queries.rows, problem.heads, problem.value_dim)) {
 }
 
-const char* refuse(const Problem& problem, int most_channels, bool is_general) {
+const char* refuse(const Problem& problem, int head_dim, int value_dim, bool is_general) {
   if (const char* reason = is_general ? refuse_general(problem) : refuse_plain(problem))
     return reason;
   if (problem.dtype == DType::float32) return "needs float16 or bfloat16";
-  if (std::max(problem.head_dim, problem.value_dim) > most_channels) {
-    return "needs head sizes up to the one in its name";
+  if (problem.head_dim > head_dim || problem.value_dim > value_dim) {
+    return "needs head sizes up to those in its name";
   }
   if (problem.head_dim % channels_per_chunk != 0 || problem.value_dim % channels_per_chunk != 0) {
     return "needs head sizes that are multiples of 8";
@@ -77,6 +77,7 @@ const char* refuse(const Problem& problem, int most_channels, bool is_general) {
 }
 
 bool tall_tiles_pay(const Problem& problem, const Device& device, int consumers) {
+  if (problem.scores.block_mask) return false;  // a tile that spans blocks visits their union
   const int mean_length = problem.queries.rows / (problem.packed ? std::max(problem.batch, 1) : 1);
   const int busy_consumers = ceil_div(mean_length, consumer_rows);
   const int tiles_per_head = ceil_div(busy_consumers, consumers);

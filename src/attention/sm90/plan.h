@@ -16,8 +16,8 @@ struct Tensors {
   cuda::sm90::RowMap::Tensor q, k, v, out;
 };
 
-// Why a kernel for head sizes up to `most_channels` cannot serve the problem, or null if it can.
-const char* refuse(const Problem& problem, int most_channels, bool is_general);
+// Why a kernel for head sizes up to these cannot serve the problem, or null if it can.
+const char* refuse(const Problem& problem, int head_dim, int value_dim, bool is_general);
 
 // Tall tiles read keys less often and hide the softmax better, but leave consumers idle on short
 // sequences, and multiprocessors idle on small problems.

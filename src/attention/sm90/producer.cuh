@@ -23,6 +23,7 @@ class Producer {
  private:
   using QueryTile = typename Shared<shape>::QueryTile;
   using KeyTile = typename Shared<shape>::KeyTile;
+  using ValueTile = typename Shared<shape>::ValueTile;
 
   __device__ __forceinline__ static bool is_leader() { return !shape.general || elect_one(); }
 
@@ -88,10 +89,11 @@ class Producer {
         if (is_leader()) {
           shared_.value_pipeline.wait_until_free(at);
           load(shared_.values[at.stage()], arguments_.v, tile, step,
-               shared_.value_pipeline.expect(at, sizeof(KeyTile)));
+               shared_.value_pipeline.expect(at, sizeof(ValueTile)));
         }
         at.advance();
       });
+      if (shape.general) __syncwarp();
     }
   }
 
@@ -119,7 +121,8 @@ class Producer {
     }
   }
 
-  __device__ __forceinline__ static void load(KeyTile& buffer, const RowMap& map, const Tile& tile,
+  template <class Buffer>
+  __device__ __forceinline__ static void load(Buffer& buffer, const RowMap& map, const Tile& tile,
                                               KeyStep step, Barrier& done) {
     start_load(buffer, map,
                box_of(tile.batch, tile.kv_head, tile.keys, step.offset, shape.key_rows), done);

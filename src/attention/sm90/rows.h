@@ -6,7 +6,8 @@
 
 namespace treadle::attention::sm90 {
 
-extern const Kernel<Problem> d32, d64_tall, d64, d128_tall, d128, d256;
+extern const Kernel<Problem> d32, d64_tall, d64, d96_tall, d96, d128_tall, d128;
+extern const Kernel<Problem> d192_v128, d192, d256;
 extern const Kernel<Problem> d64_general, d128_general, d256_general;
 
 }  // namespace treadle::attention::sm90

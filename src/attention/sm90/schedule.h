@@ -107,7 +107,7 @@ class Schedule {
       : problem_(problem),
         has_slots_(needs_slots(problem)),
         tile_rows_(tile_rows),
-        key_alignment_(problem.scores.block_mask ? key_rows : Dropout::span),
+        key_alignment_(key_alignment(problem.scores, key_rows)),
         closing_tiles_(closing_rounds * blocks),
         group_size_(problem.group_size()) {
     if (!has_slots_) dense_ = Span::of(problem.sequence(0), 0);
@@ -164,6 +164,13 @@ class Schedule {
   // Tiles average half of the longest, so two rounds of them outlast one that began just before.
   static constexpr int closing_rounds = 2;
 
+  // A power of two, at which tiles of keys match blocks, dropout's spans and wide loads. Otherwise
+  // they start exactly at the window, so that every query finds a maximum in its first.
+  static constexpr int key_alignment(const ScoreOptions& options, int key_rows) {
+    if (options.block_mask) return key_rows;
+    return options.dropout || options.bias || options.mask ? Dropout::span : 1;
+  }
+
   struct Place {
     unsigned head;
     unsigned from_end;
@@ -182,7 +189,7 @@ class Schedule {
   Span dense_;
   bool has_slots_;
   unsigned tile_rows_;
-  int key_alignment_;  // a power of two; tiles of keys then match blocks and dropout's spans
+  int key_alignment_;
   unsigned closing_tiles_;
   unsigned group_size_;
 };

@@ -141,7 +141,7 @@ TEST(HopperSchedule, QueriesThatSeeNoKeyTakeOneStep) {
 #ifdef TREADLE_WITH_CUDA
 std::string choice(int batch, int tokens, int head_dim, Masking masking) {
   Problem problem = dense(batch, tokens, tokens, masking);
-  problem.dtype = DType::bfloat16;
+  problem.dtype = problem.out_dtype = DType::bfloat16;
   problem.head_dim = problem.value_dim = head_dim;
   problem.q = problem.k = problem.v = problem.out = {.row_stride = 512, .channel_stride = 1};
   const Device hopper{.id = {TREADLE_CUDA, 0}, .compute_capability = 90, .multiprocessors = 132};
