@@ -50,6 +50,7 @@ class Producer {
         at.advance();
       });
     }
+    write(Tile{});
     post(0);
   }
 
