@@ -58,6 +58,18 @@ TEST(CpuSchedule, CoversEveryScoreOnce) {
   }
 }
 
+TEST(CpuSchedule, CoversEveryScoreOnceAtEverySmallLength) {
+  for (const Masking masking : {Masking{}, Masking{.right = 0}, Masking{.left = 9, .right = 2},
+                                Masking{.left = 0, .right = 0, .shift = -5, .top_left = true}}) {
+    for (int queries = 1; queries <= 2 * panel_rows + 1; ++queries) {
+      for (int keys = 0; keys <= 2 * panel_rows + 1; ++keys) {
+        expect_every_score_once(dense(queries, keys, 1, 1, masking), 1);
+        expect_every_score_once(dense(queries, keys, 3, 1, masking), 16);
+      }
+    }
+  }
+}
+
 // The speed-up if time followed the number of scores, and each task went to the first free thread.
 double speed_up(const Problem& problem, int threads) {
   std::vector<double> loads(threads);

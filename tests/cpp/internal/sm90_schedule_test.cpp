@@ -12,6 +12,7 @@ namespace treadle::attention::sm90 {
 namespace {
 
 constexpr int blocks = 5;
+constexpr int key_rows = 128;
 
 Problem dense(int batch, int queries, int keys, Masking masking) {
   return {.queries = {.rows = queries},
@@ -23,7 +24,7 @@ Problem dense(int batch, int queries, int keys, Masking masking) {
 }
 
 std::vector<Tile> tiles_of(const Problem& problem, int tile_rows) {
-  const Schedule schedule(problem, tile_rows, 128, blocks);
+  const Schedule schedule(problem, tile_rows, key_rows, blocks);
   auto count = static_cast<size_t>(Schedule::most_tiles(problem, tile_rows));
   std::vector<Span> slots;
   if (schedule.has_slots()) {
@@ -121,6 +122,63 @@ TEST(HopperSchedule, PaddedWindowedTilesSeeTheirKeysAndLoadNoPadding) {
     EXPECT_EQ(tile.first_key + tile.band().key_end(row), std::min(diagonal + 4, keys[tile.batch]));
     EXPECT_LT(tile.band().key_begin(0), Dropout::span);
   });
+}
+
+// Whether a tile's row sees the keys that its sequence's band gives it, all within its steps.
+bool sees_its_keys(const Problem& problem, const Tile& tile, int row) {
+  const Sequence sequence = problem.sequence(tile.batch);
+  const int query = tile.queries.first + row - sequence.queries.first;
+  const int begin = tile.keys.first + tile.band().key_begin(row);
+  const int end = tile.keys.first + tile.band().key_end(row);
+  if (query < 0 || query >= sequence.queries.count) return tile.keys.count == 0;
+  const Band band = sequence.band;
+  if (band.key_begin(query) == band.key_end(query)) return begin == end;
+  return begin == sequence.keys.first + band.key_begin(query) &&
+         end == sequence.keys.first + band.key_end(query) &&
+         end <= tile.keys.first + key_rows * tile.steps_before(row + 1, key_rows);
+}
+
+void expect_every_score_once(Problem problem) {
+  problem.heads = problem.kv_heads = 2;
+  for (const int tile_rows : {64, 128, 192}) {
+    for (const bool aligns_keys : {false, true}) {
+      problem.scores.block_mask.blocks.given = aligns_keys;
+      int wrong = 0;
+      expect_each_query_once(problem, tiles_of(problem, tile_rows), [&](const Tile& tile, int row) {
+        wrong += sees_its_keys(problem, tile, row) ? 0 : 1;
+      });
+      ASSERT_EQ(wrong, 0) << "tiles of " << tile_rows << " rows";
+    }
+  }
+}
+
+TEST(HopperSchedule, CoversEveryScoreOnceAtEverySmallLength) {
+  for (const Masking masking : {Masking{}, Masking{.right = 0}, Masking{.left = 70, .right = 3},
+                                Masking{.left = 0, .right = 0, .shift = -5, .top_left = true}}) {
+    for (int queries = 1; queries <= 400; ++queries) {
+      for (const int keys : {0, 1, 127, 128, 129, queries, 500}) {
+        ASSERT_NO_FATAL_FAILURE(expect_every_score_once(dense(2, queries, keys, masking)))
+            << queries << " queries, " << keys << " keys";
+      }
+    }
+  }
+}
+
+TEST(HopperSchedule, CoversEveryScoreOnceWhereverSequencesEnd) {
+  constexpr std::array edges{0, 1, 63, 64, 65, 128, 129, 192, 193, 260};
+  for (int number = 0; number < 10'000; ++number) {
+    const std::array<int32_t, 3> offsets{edges[number % 10], edges[number / 10 % 10],
+                                         edges[number / 100 % 10]};
+    if (!std::ranges::is_sorted(offsets)) continue;
+    const std::array<int32_t, 2> lengths{std::min(edges[number / 1000], offsets[1] - offsets[0]),
+                                         std::min(edges[number / 1000], offsets[2] - offsets[1])};
+    Problem problem = dense(2, edges.back(), edges.back(), {.left = 70, .right = 0});
+    problem.q_lengths = problem.kv_starts = {lengths.data(), 1, true};
+    ASSERT_NO_FATAL_FAILURE(expect_every_score_once(problem)) << "padded " << number;
+    problem.queries = problem.keys = {edges.back(), offsets.data(), 1};
+    problem.packed = true;
+    ASSERT_NO_FATAL_FAILURE(expect_every_score_once(problem)) << "packed " << number;
+  }
 }
 
 TEST(HopperSchedule, CausalWorkEndsLongestFirst) {
