@@ -148,6 +148,12 @@ def test_other_head_sizes(device, dtype, head_dim, value_dim):
 
 
 @each_device
+def test_every_head_size(device):
+    for head_dim in [*range(1, 257), 512]:
+        check(device, *inputs(17, 20, head_dim, heads=1), causal=True)
+
+
+@each_device
 @each_head_dim
 @full_and_causal
 def test_long_sequences(device, head_dim, causal):

@@ -5,7 +5,7 @@ import pytest
 
 import treadle
 from attention_harness import inputs, offsets, put_call, serving_kernels
-from harness import assert_equal, assert_untouched, each_device
+from harness import assert_equal, assert_untouched, each_device, on_gpu
 
 
 def zeros(*shape, dtype="float16"):
@@ -110,6 +110,16 @@ def test_bad_lse(device, shape, dtype, error):
         treadle.attention(*device.put(*DENSE.values()), return_lse=True, out=(out, lse))
     assert_untouched(out)
     assert_untouched(lse)
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["k", "v", "mask", "kv_lengths", "out"])
+def test_an_array_on_another_device(device, name):
+    arrays = DENSE | {"mask": zeros(7, dtype="bool"), "kv_lengths": zeros(2, dtype="int32")}
+    _, arguments = put_call(device, (), arrays | {"out": DENSE["q"]})
+    arguments[name] = arguments[name].cpu()
+    with pytest.raises(ValueError, match=f"^attention: {name} is on cpu, but .* runs on cuda"):
+        treadle.attention(**arguments)
 
 
 @each_device

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attention_harness import TILES, around, check, inputs, offsets
+from attention_harness import TILES, around, check, inputs, offsets, output_layouts
 from attention_options import OPTIONS, Sizes, blocks, flags, hide_with_nan, random_options
 from harness import DTYPES, each_device, misaligned, on_gpu, padded, sample
 from layouts import stored, transposed
@@ -155,7 +155,8 @@ def test_every_option_at_once(device, head_dim, value_dim):
     check(device, q, k, v, **options)
 
 
-lengths = st.integers(1, 9) | st.integers(1, 270) | st.sampled_from(around(*TILES))
+lengths = st.integers(1, 9) | st.integers(1, 270) | st.sampled_from([*around(*TILES), 0])
+head_dims = st.sampled_from([64, 128, 32, 256, 40, 96, 192, 512]) | st.integers(1, 256)
 option_names = st.sets(st.sampled_from(list(OPTIONS)), min_size=1, max_size=3) | st.sets(
     st.sampled_from(list(OPTIONS)), min_size=4
 )
@@ -170,16 +171,17 @@ option_names = st.sets(st.sampled_from(list(OPTIONS)), min_size=1, max_size=3) |
     names=option_names,
     seed=st.integers(0, 1 << 30),
     sequences=st.lists(st.tuples(lengths, lengths), min_size=1, max_size=3),
-    head_dim=st.sampled_from([64, 128, 32, 256, 40, 5]),
+    head_dim=head_dims,
+    value_dim=st.none() | head_dims,
     dtype=st.sampled_from(list(DTYPES)),
     heads=st.sampled_from([(1, 1), (2, 2), (3, 1), (4, 2)]),
 )
 def test_any_mix_of_options(
-    device, is_packed, data, names, seed, sequences, head_dim, dtype, heads
+    device, is_packed, data, names, seed, sequences, head_dim, value_dim, dtype, heads
 ):
     queries, keys = np.array(sequences if is_packed else sequences[:1] * len(sequences)).T
     options = random_options(sorted(names), Sizes(heads[0], queries, keys), seed)
-    shape = {"heads": heads[0], "kv_heads": heads[1]}
+    shape = {"heads": heads[0], "kv_heads": heads[1], "value_dim": value_dim}
     if is_packed:
         options |= {"cu_seqlens_q": offsets(queries), "cu_seqlens_k": offsets(keys)}
         arrays = inputs(queries.sum(), keys.sum(), head_dim, dtype, batch=None, **shape)
@@ -190,7 +192,8 @@ def test_any_mix_of_options(
     for name in ("bias", "mask", "block_mask", "sinks", "alibi_slopes"):
         if name in options:
             options[name] = data.draw(stored(options[name], not device.is_gpu))
+    arrays += output_layouts(arrays[0], arrays[2], options.get("out_dtype"))
     # Mostly dense, or the kernels that need that would seldom get a call.
     if data.draw(st.integers(0, 4)) == 4:
         arrays = [data.draw(stored(x, not device.is_gpu, may_broadcast=False)) for x in arrays]
-    check(device, *arrays, **options)
+    check(device, *arrays[:3], layouts=arrays[3:], **options)

@@ -134,6 +134,16 @@ def test_under_torch_compile_a_call_is_a_clean_graph_break(x):
     assert [w for w in caught if "treadle" in str(w.message)] == []
 
 
+def test_compiled_attention_of_a_transposed_query_gives_eagers_values_and_strides(x):
+    def function(q):
+        return treadle.attention(q.transpose(1, 2), q.transpose(1, 2), q.transpose(1, 2) * 2)
+
+    q = x.view(1, 2, 3, 8)
+    torch.compiler.reset()
+    result, wanted = torch.compile(function, backend="aot_eager")(q), function(q)
+    assert result.equal(wanted) and result.stride() == wanted.stride()
+
+
 @pytest.mark.gpu
 def test_pinned_memory_is_on_the_cpu():
     x = torch.ones(4).pin_memory()
