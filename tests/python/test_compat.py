@@ -134,6 +134,9 @@ def test_what_is_not_supported_is_named():
         flash_blocksparse_attn_func(q, cu, cu, 0.0, 4, convert_mask=False)
     with pytest.raises(treadle.InvalidValueError, match=r"qkv has shape \[1, 4, 1, 8\]"):
         flash_attn.flash_attn_qkvpacked_func(q[None])
+    for window_size in (4, (None, 0), (1, 2, 3)):
+        with pytest.raises(treadle.InvalidValueError, match=r"window_size is .* a pair"):
+            flash_attn.flash_attn_func(*[q[None]] * 3, window_size=window_size)
     with pytest.raises(treadle.UnsupportedError, match="requires a gradient"):
         flash_attn.flash_attn_func(*[q[None].requires_grad_()] * 3)
 

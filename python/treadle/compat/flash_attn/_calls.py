@@ -29,7 +29,13 @@ def unstack(packed: Array, name: str, count: int) -> list[Array]:
 
 def window_of(window_size: Sequence[int]) -> tuple[int | None, int | None] | None:
     """A negative side is open."""
-    left, right = (None if side < 0 else side for side in window_size)
+    try:
+        left, right = (None if side < 0 else side for side in window_size)
+    except (TypeError, ValueError):
+        raise InvalidValueError(
+            f"flash_attn: window_size is {window_size!r}, but must be a pair of integers, "
+            "with -1 for an open side"
+        ) from None
     return None if left is right is None else (left, right)
 
 
