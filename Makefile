@@ -16,6 +16,9 @@ PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
+# Packages are installed without bytecode, so each test process would compile PyTorch's anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 NVCC := $(shell command -v $${CUDACXX:-nvcc})
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 TEST_BUILD := build/$(if $(NVCC),cuda,cpu)
@@ -55,7 +58,7 @@ lint: .venv/has-build .venv/has-lint
 	@clang-format --dry-run --Werror $(CODE)
 	$(call configure,$(TEST_BUILD),ON)
 	run-clang-tidy -p $(TEST_BUILD) -j $(JOBS) -quiet -extra-arg=-Wno-unknown-warning-option \
-	  '\.(c|cpp)$$'
+	  -extra-arg=-Wreserved-identifier '\.(c|cpp)$$'
 
 format: .venv/has-lint
 	$(BIN)/ruff format

@@ -1,3 +1,13 @@
+# Decides what clang-tidy finds in the compilation database.
+
+# CPU kernels are checked for the widest instruction set alone. Only the headers of src/cpu differ
+# between the sets, and the vector tests' probes include those once for each.
+set(plainer_sets ${TREADLE_CPU_SETS})
+list(POP_BACK plainer_sets)
+foreach(isa IN LISTS plainer_sets)
+  set_target_properties(treadle_${isa} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endforeach()
+
 # A GPU kernel's .h files are plain C++, but often only .cu files include them, which clang-tidy
 # cannot parse. This target is never built: it puts them in the compilation database.
 if(TREADLE_WITH_CUDA)

@@ -63,7 +63,7 @@ Object can_exchange(PyObject* const* arguments) {
 }  // namespace
 }  // namespace treadle::python
 
-PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier): Python's rule
+PyMODINIT_FUNC PyInit__native() {  // NOLINT(*-reserved-identifier): Python's rule
   using namespace treadle::python;
   static PyMethodDef methods[] = {
       method<version, 0>("version"),           method<gpu_count, 0>("gpu_count"),
