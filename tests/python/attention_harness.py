@@ -85,18 +85,25 @@ def output_layouts(q, v, out_dtype=None):
 
 
 def run_each_kernel(device, q, k, v, *, layouts=None, **options):
-    """Yields (kernel, out, lse) for a device's arrays. Outputs start as NaN, between guards."""
+    """(kernel, out, lse) of each kernel, for a device's arrays.
+
+    Outputs start as NaN, between guards. Nothing waits for a GPU between kernels, since workers
+    that share one then queue for it.
+    """
     layouts = layouts or output_layouts(q, v, options.get("out_dtype"))
-    for kernel in serving_kernels(q, k, v, **options):
-        results = tuple(device.output_like(layout) for layout in layouts)
+    kernels = serving_kernels(q, k, v, **options)
+    outputs = zip(*(device.outputs_like(layout, len(kernels)) for layout in layouts), strict=True)
+    runs = []
+    for kernel, results in zip(kernels, outputs, strict=True):
         # A layout of the outputs may be more than a kernel takes.
         call = {"return_lse": True, "out": results, "kernel": kernel, **options}
         if treadle.explain("attention", q, k, v, **call).kernel is None:
             assert treadle.explain("attention", q, k, v, **{**call, "kernel": None}).kernel
             continue
         treadle.attention(q, k, v, **call)
-        yield kernel, *results
-        device.check_guards()
+        runs.append((kernel, *results))
+    device.check_guards()
+    return runs
 
 
 def described(options):
@@ -107,23 +114,34 @@ def described(options):
     }
 
 
+def all_accurate(checks):
+    """Whether `assert_accurate` would pass on each, with one wait for the device."""
+    misses = sum((wanted.shares(result) > 1).sum() for result, wanted, _ in checks)
+    return int(misses) == 0 and all(
+        reference.dtype_name(result.dtype) == wanted.dtype for result, wanted, _ in checks
+    )
+
+
 def check(device, q, k, v, *, rows=None, layouts=None, **options):
     """Holds out and lse of NumPy inputs to the accuracy rule; with `rows`, only those queries."""
     __tracebackhide__ = True
     call = f"q {q.shape}, k {k.shape}, v {v.shape}, {q.dtype}, {described(options)}"
     arrays, options = put_call(device, (q, k, v), options)
     expected = reference.attention_with_lse(*arrays, rows=rows, **options)
-    failures = []
+    checks = []
     for kernel, out, lse in run_each_kernel(device, *arrays, layouts=layouts, **options):
         if rows is not None:
             out, lse = out[..., list(rows), :, :], lse[..., list(rows)]
-        for name, result, wanted in zip(("out", "lse"), (out, lse), expected, strict=True):
-            try:
-                assert_accurate(result, wanted, f"{kernel}: {name}:")
-            except AssertionError as failure:
-                failures.append(str(failure))
-    if failures:
-        raise AssertionError("\n".join([call, *failures]))
+        checks += [(out, expected[0], f"{kernel}: out:"), (lse, expected[1], f"{kernel}: lse:")]
+    if all_accurate(checks):
+        return
+    failures = []
+    for result, wanted, label in checks:
+        try:
+            assert_accurate(result, wanted, label)
+        except AssertionError as failure:
+            failures.append(str(failure))
+    raise AssertionError("\n".join([call, *failures]))
 
 
 def check_exactly(device, q, k, v, *, out, lse=None, **options):

@@ -121,23 +121,29 @@ class Device:
 
     def output_like(self, layout):
         """An array of NaN laid out as the NumPy view `layout`, with guards around and between."""
+        return self.outputs_like(layout, 1)[0]
+
+    def outputs_like(self, layout, count):
+        """Several of those, in one transfer."""
         memory, offset = _memory_of(layout)
         offset += _GUARD_BYTES
-        memory = np.full(memory.size + 2 * _GUARD_BYTES, _GUARD_VALUE, np.uint8)
+        size = -(-memory.size // _ALIGNMENT) * _ALIGNMENT + 2 * _GUARD_BYTES
+        memory = np.full(size, _GUARD_VALUE, np.uint8)
         Device._view(self, memory, offset, layout)[...] = np.nan
         is_guard = memory == _GUARD_VALUE  # no byte of a NaN has this value
-        buffer = self._upload(memory)
+        buffer = self._upload(np.tile(memory, count))
         self._guards.append((buffer, is_guard, offset))
-        return self._view(buffer, offset, layout)
+        return [self._view(buffer, i * size + offset, layout) for i in range(count)]
 
     def check_guards(self):
         """Fails if a byte beside an output has changed. Runs by itself after every test."""
         guards, self._guards = self._guards, []
         for buffer, is_guard, offset in guards:
-            changed = np.flatnonzero(is_guard & (self.get(buffer) != _GUARD_VALUE))
+            memory = self.get(buffer).reshape(-1, is_guard.size)
+            outputs, changed = np.nonzero(is_guard & (memory != _GUARD_VALUE))
             assert changed.size == 0, (
                 f"{changed.size} bytes outside an output were written, "
-                f"the first at {changed[0] - offset} bytes from its start"
+                f"the first at {changed[0] - offset} bytes from its start (output {outputs[0]})"
             )
 
     def poison_allocator(self, nbytes=1 << 16):

@@ -247,7 +247,7 @@ def test_a_causal_call_of_131072_tokens(device):
 def test_results_with_options_repeat_bit_for_bit(device):
     arrays = device.put(*inputs(200, 300))
     options = {"window": (100, 5), "softcap": 5.0, "dropout": 0.1, "seed": 3}
-    runs = (list(run_each_kernel(device, *arrays, **options)) for _ in range(2))
+    runs = (run_each_kernel(device, *arrays, **options) for _ in range(2))
     for (_, *first), (_, *second) in zip(*runs, strict=True):
         assert_equal(first[0], second[0])
         assert_equal(first[1], second[1])
