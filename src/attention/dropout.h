@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/integer.h"
 
@@ -20,16 +21,21 @@ struct Philox {
   static constexpr uint32_t key_step_0 = 0x9E3779B9;
   static constexpr uint32_t key_step_1 = 0xBB67AE85;
 
+  TREADLE_HOST_DEVICE static constexpr uint32_t high_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+    if (!std::is_constant_evaluated()) return __umulhi(a, b);  // spares an addition of zero
+#endif
+    return static_cast<uint32_t>(uint64_t{a} * b >> 32);
+  }
+
   TREADLE_HOST_DEVICE static constexpr PhiloxWords encrypt(PhiloxWords words, uint64_t key) {
     auto key_0 = static_cast<uint32_t>(key);
     auto key_1 = static_cast<uint32_t>(key >> 32);
     for (int round = 0; round < rounds; ++round, key_0 += key_step_0, key_1 += key_step_1) {
-      const uint64_t product_0 = uint64_t{multiplier_0} * words.at[0];
-      const uint64_t product_1 = uint64_t{multiplier_1} * words.at[2];
-      words.at[0] = static_cast<uint32_t>(product_1 >> 32) ^ words.at[1] ^ key_0;
-      words.at[2] = static_cast<uint32_t>(product_0 >> 32) ^ words.at[3] ^ key_1;
-      words.at[1] = static_cast<uint32_t>(product_1);
-      words.at[3] = static_cast<uint32_t>(product_0);
+      words = {{high_product(multiplier_1, words.at[2]) ^ words.at[1] ^ key_0,
+                multiplier_1 * words.at[2],
+                high_product(multiplier_0, words.at[0]) ^ words.at[3] ^ key_1,
+                multiplier_0 * words.at[0]}};
     }
     return words;
   }

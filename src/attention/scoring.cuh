@@ -10,12 +10,12 @@
 #include "attention/mask.cuh"
 #include "attention/problem.h"
 #include "cuda/fragment.cuh"
+#include "cuda/instructions.cuh"
 
 namespace treadle::attention {
 
 // The keys of which a quad holds two columns in each of four registers of a row.
 inline constexpr int quad_span = 32;
-static_assert(quad_span == Dropout::span);
 
 // How a call's scales are shared between `Scorer` and the softmax. The last multiplication is left
 // to the softmax, where it is free.
@@ -30,11 +30,13 @@ struct Scales {
                              1.0 * problem.scale / options.softcap, -FLT_MAX, FLT_MAX))
                        : 0;
     own = leaves_it ? 1 : last;
+    has_own = !leaves_it;
     softmax = static_cast<float>((leaves_it ? last : 1) * std::numbers::log2e);
   }
 
   float before_tanh;
   float own;
+  bool has_own;   // if not, `own` is 1 and nothing is added to the scores
   float softmax;  // positive, and times log2(e)
 };
 
@@ -53,116 +55,64 @@ struct Strip {
 class Scorer {
  public:
   __device__ __forceinline__ Scorer(const ScoreOptions& options, const Scales& scales, Strip strip)
-      : options_(options), scales_(scales), strip_(strip) {
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane_));  // for the reason that `per_call` gives
-  }
+      : options_(options), scales_(scales), strip_(strip), lane_(cuda::unhoisted_lane()) {}
 
-  // A tile of a 16-bit bias that `is_packed`, eight neighbouring keys to a chunk. Reading a lane's
-  // own pairs instead would use half of each sector.
+  // What the bias and the masks hold for one tile of keys.
   template <int keys>
-  struct BiasChunks {
-    bool are_read;
-    uint32_t words[cuda::rows_per_lane][keys / 8];
+  struct Inputs {
+    int first_key;
+    bool adds_bias;
+    bool has_chunks;  // of a 16-bit bias that `is_packed`; any other is read as it is added
+    bool hides;
+    uint32_t chunks[cuda::rows_per_lane][keys / 8];
+    uint32_t hidden[cuda::rows_per_lane];  // a bit for each of the lane's scores
   };
 
-  // Starts the loads of the usual kind of bias, so that they can overlap the product q . k.
-  template <int keys>
-  __device__ __forceinline__ BiasChunks<keys> read_ahead(int first_key) const {
-    const ScoreView& bias = options_.bias;
-    BiasChunks<keys> tile{};  // left undefined, its registers would count as live everywhere
-    tile.are_read = bias && strip_.queries > 0 && bias.dtype != DType::float32 &&
-                    is_packed<uint16_t, keys>(bias, first_key);
-    if (!tile.are_read) return tile;
-#pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      const auto* chunks = reinterpret_cast<const uint4*>(row_of<uint16_t>(bias, row, first_key));
-#pragma unroll
-      for (int span = 0; span < keys / quad_span; ++span) {
-        const uint4 chunk = __ldg(chunks + span * cuda::quad_size + lane_in_quad());
-        const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) tile.words[row][4 * span + i] = words[i];
-      }
-    }
-    return tile;
-  }
-
-  // Turns q . k into what `Scales::softmax` multiplies. `blocks_differ` is false if the block mask
+  // Needs no scores, so it can run beside their product. `blocks_differ` is false if the block mask
   // is known to show the whole tile.
   template <int keys>
-  __device__ __forceinline__ void apply(cuda::Sums<keys>& scores, BiasChunks<keys> ahead,
-                                        int first_key, bool blocks_differ) const {
+  __device__ __forceinline__ Inputs<keys> read(int first_key, bool blocks_differ) const {
     const bool has_scores = strip_.queries > 0 && first_key < strip_.keys;
-    const bool adds_bias = options_.bias && has_scores;
-    if (options_.softcap != 0) cap(scores);
-    if (options_.slopes) add_alibi(scores, first_key, scales_.own);
-    const float scale = options_.slopes ? 1 : scales_.own;
-    if (adds_bias) add_bias(scores, ahead, first_key, scale);
-    if (!adds_bias && scale != 1) scores.scale_rows({scale, scale});
-
-    if ((options_.mask || blocks_differ) && has_scores) {
-      uint32_t hidden[cuda::rows_per_lane]{};
-      if (options_.mask) read_mask<keys>(first_key, hidden);
+    uint32_t hidden[cuda::rows_per_lane]{};
+    const bool hides = (options_.mask || blocks_differ) && has_scores;
+    if (hides) {
+      if (options_.mask) {
+        prefetch<keys>(options_.mask, 1, first_key + keys);
+        read_mask<keys>(first_key, hidden);
+      }
       if (blocks_differ) read_blocks<keys>(first_key, hidden);
       __syncwarp();
-#pragma unroll
-      for (int row = 0; row < cuda::rows_per_lane; ++row) hide(scores, row, hidden[row]);
     }
+
+    // Chunks left undefined would hold their registers throughout the kernel.
+    const ScoreView& bias = options_.bias;
+    Inputs<keys> inputs{first_key, bias && has_scores, false, hides, {}, {hidden[0], hidden[1]}};
+    if (inputs.adds_bias) {
+      inputs.has_chunks =
+          bias.dtype != DType::float32 && is_packed<uint16_t, keys>(bias, first_key);
+      if (inputs.has_chunks) read_chunks(inputs);
+      prefetch<keys>(bias, bias.dtype == DType::float32 ? 4 : 2, first_key + keys);
+    }
+    return inputs;
   }
 
-  // Asks the L2 for the bias and the mask of a later tile.
+  // Turns q . k into what `Scales::softmax` multiplies.
   template <int keys>
-  __device__ __forceinline__ void prefetch(int first_key) const {
-    const int row = lane_ % cuda::fragment_rows;
-    const int key = first_key + lane_ / cuda::fragment_rows * (keys / 2);
-    const auto fetch = [&](const ScoreView& view, int element_bytes) {
-      if (view && row < strip_.queries && key < strip_.keys) {
-        const int64_t index =
-            view.index(strip_.sequence, strip_.head, strip_.first_query + row, key);
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(view.data) +
-                                                      index * element_bytes));
-      }
-    };
-    if (!options_.bias && !options_.mask) return;
-    fetch(options_.bias, options_.bias.dtype == DType::float32 ? 4 : 2);
-    fetch(options_.mask, 1);
-    __syncwarp();
-  }
+  __device__ __forceinline__ void apply(cuda::Sums<keys>& scores, Inputs<keys> inputs) const {
+    if (options_.softcap != 0) cap(scores);
+    if (!scales_.has_own && !inputs.hides) return;
 
-  // Zeroes the weights that dropout drops, after the softmax has counted them. The output then
-  // needs `Dropout::factor`. `first_key` and `k_offset` are multiples of `quad_span`.
-  template <class Element, int keys>
-  __device__ __forceinline__ void drop(cuda::Operand<Element, keys>& weights, int first_key) const {
-    const Dropout& dropout = options_.dropout;
-    if (!dropout) return;
-    const uint64_t seed = per_call(dropout.seed());
-    const uint32_t first_block = Dropout::block_of(first_key + dropout.k_offset) + lane_in_quad();
+    if (options_.slopes) add_alibi(scores, inputs.first_key, scales_.own);
+    const float scale = options_.slopes ? 1 : scales_.own;
+    if (inputs.adds_bias) add_bias(scores, inputs, scale);
+    if (!inputs.adds_bias && scale != 1) scores.scale_rows({scale, scale});
+    if (inputs.hides) {
 #pragma unroll
-    for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      const uint32_t query = strip_.first_query + fragment_row(row) + dropout.q_offset;
-#pragma unroll
-      for (int span = 0; span < keys / quad_span; ++span) {
-        const PhiloxWords words = Dropout::draws(seed, strip_.sequence, strip_.head, query,
-                                                 first_block + span * cuda::quad_size);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          uint32_t& pair = weights.pairs[(4 * span + i) * cuda::rows_per_lane + row];
-          if (!dropout.keeps(words.at[i], 0)) pair &= 0xffff0000;
-          if (!dropout.keeps(words.at[i], 1)) pair &= 0x0000ffff;
-        }
-      }
+      for (int row = 0; row < cuda::rows_per_lane; ++row) hide(scores, row, inputs.hidden[row]);
     }
   }
 
  private:
-  // Keeps the compiler from hoisting what follows from `value` out of a kernel's main loop, where
-  // it would hold registers whether the option is used or not.
-  template <class Word>
-  __device__ __forceinline__ static Word per_call(Word value) {
-    asm volatile("" : "+l"(value));
-    return value;
-  }
-
   __device__ __forceinline__ int lane_in_quad() const { return lane_ % cuda::quad_size; }
   __device__ __forceinline__ int fragment_row(int row) const {
     return lane_ / cuda::quad_size + 8 * row;
@@ -191,6 +141,35 @@ class Scorer {
                            view.index(strip_.sequence, strip_.head, 0, first_key);
     return view.key_stride == 1 && view.query_stride % 8 == 0 && first_key + keys <= strip_.keys &&
            reinterpret_cast<uintptr_t>(first) % (8 * sizeof(Element)) == 0;
+  }
+
+  // Asks the L2 for a later tile.
+  template <int keys>
+  __device__ __forceinline__ void prefetch(const ScoreView& view, int element_bytes,
+                                           int first_key) const {
+    const int half = static_cast<int>(lane_ / cuda::fragment_rows);
+    const int key = min(first_key + half * (keys / 2), strip_.keys - 1);
+    const int row = min(static_cast<int>(lane_ % cuda::fragment_rows), strip_.queries - 1);
+    const int64_t index = view.index(strip_.sequence, strip_.head, strip_.first_query + row, key);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(view.data) +
+                                                  index * element_bytes));
+  }
+
+  // Eight neighbouring keys to a lane. Reading its own pairs would use half of each sector.
+  template <int keys>
+  __device__ __forceinline__ void read_chunks(Inputs<keys>& inputs) const {
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      const auto* chunks =
+          reinterpret_cast<const uint4*>(row_of<uint16_t>(options_.bias, row, inputs.first_key));
+#pragma unroll
+      for (int span = 0; span < keys / quad_span; ++span) {
+        const uint4 chunk = __ldg(chunks + span * cuda::quad_size + lane_in_quad());
+        const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) inputs.chunks[row][4 * span + i] = words[i];
+      }
+    }
   }
 
   template <int keys>
@@ -226,19 +205,19 @@ class Scorer {
   }
 
   template <int keys>
-  __device__ __forceinline__ void add_bias(cuda::Sums<keys>& scores, BiasChunks<keys>& ahead,
-                                           int first_key, float scale) const {
+  __device__ __forceinline__ void add_bias(cuda::Sums<keys>& scores, Inputs<keys>& inputs,
+                                           float scale) const {
     const ScoreView& bias = options_.bias;
-    if (ahead.are_read) {
+    if (inputs.has_chunks) {
 #pragma unroll
-      for (auto& own : ahead.words) {
+      for (auto& own : inputs.chunks) {
 #pragma unroll
         for (int i = 0; i < keys / 8; i += cuda::quad_size) cuda::transpose_quad(own + i);
       }
       if (bias.dtype == DType::float16) {
-        add_pairs<cuda::Float16>(scores, scale, ahead.words);
+        add_pairs<cuda::Float16>(scores, scale, inputs.chunks);
       } else {
-        add_pairs<cuda::BFloat16>(scores, scale, ahead.words);
+        add_pairs<cuda::BFloat16>(scores, scale, inputs.chunks);
       }
       return;
     }
@@ -247,9 +226,9 @@ class Scorer {
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
       uint32_t words[keys / cuda::quad_size];
       if (bias.dtype == DType::float32) {
-        read_singly<uint32_t>(bias, row, first_key, words);
+        read_singly<uint32_t>(bias, row, inputs.first_key, words);
       } else {
-        read_singly<uint16_t>(bias, row, first_key, words);
+        read_singly<uint16_t>(bias, row, inputs.first_key, words);
 #pragma unroll
         for (uint32_t& word : words) {
           word = bias.dtype == DType::bfloat16
@@ -284,12 +263,12 @@ class Scorer {
                                               uint32_t (&words)[count]) const {
     const int key = first_key + 2 * lane_in_quad();
     const Element* element = row_of<Element>(view, row, key);
-    const int64_t stride = per_call(view.key_stride);
+    const int64_t stride = cuda::unhoisted(view.key_stride);
     const int remaining = strip_.keys - key;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       words[i] = spread(i) < remaining ? __ldg(element) : 0;
-      element = per_call(element + (spread(i + 1) - spread(i)) * stride);
+      element = cuda::unhoisted(element + (spread(i + 1) - spread(i)) * stride);
     }
   }
 
@@ -359,27 +338,5 @@ class Scorer {
   Strip strip_;
   unsigned lane_;
 };
-
-// `Scorer::drop` for any `k_offset`, at eight times the cost: each weight has a Philox call.
-template <class Element, int keys>
-__device__ __forceinline__ void drop_singly(cuda::Operand<Element, keys>& weights,
-                                            const Dropout& dropout, const Strip& strip,
-                                            int first_key) {
-  static_assert(keys <= 64);
-  uint32_t kept = 0;  // a bit for each of the lane's weights, in their order
-#pragma unroll 1
-  for (int at = 0; at < keys / 2; ++at) {
-    const int query = strip.first_query + cuda::fragment_row(at / 2 % 2);
-    const int key = first_key + at / 4 * 8 + 2 * cuda::lane_in_quad() + at % 2;
-    const bool keeps = dropout.keeps(dropout.seed(), strip.sequence, strip.head,
-                                     query + dropout.q_offset, key + dropout.k_offset);
-    kept |= (keeps ? 1U : 0) << at;
-  }
-#pragma unroll
-  for (int i = 0; i < keys / 4; ++i) {
-    if ((kept & 1U << 2 * i) == 0) weights.pairs[i] &= 0xffff0000;
-    if ((kept & 2U << 2 * i) == 0) weights.pairs[i] &= 0x0000ffff;
-  }
-}
 
 }  // namespace treadle::attention

@@ -79,4 +79,18 @@ __device__ __forceinline__ void multiply_add(float* sums, const uint32_t* a, con
 #endif
 }
 
+// Keeps the compiler from hoisting what follows from a 64-bit `value` out of a loop. Work for a
+// branch that may never be taken would otherwise hold registers throughout.
+template <class Word>
+__device__ __forceinline__ Word unhoisted(Word value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+__device__ __forceinline__ unsigned unhoisted_lane() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 }  // namespace treadle::cuda

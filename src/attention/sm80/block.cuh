@@ -5,6 +5,7 @@
 // both arrive a step ahead, which saves a barrier.
 #pragma once
 
+#include "attention/dropout.cuh"
 #include "attention/mask.cuh"
 #include "attention/scoring.cuh"
 #include "attention/sm80/block_scan.cuh"
@@ -110,9 +111,7 @@ class Block {
 
     if constexpr (shape.general) {
       const Scorer scorer(options_, arguments_.scales, own_strip());
-      scorer.prefetch<key_rows>(keys.first + key_rows);
-      scorer.apply(scores[0], scorer.read_ahead<key_rows>(keys.first), keys.first,
-                   keys.blocks_differ);
+      scorer.apply(scores[0], scorer.read<key_rows>(keys.first, keys.blocks_differ));
     }
     if (keys.first < clear_begin_ || keys.first + key_rows > clear_end_) {
       const Band band = work_.get().tile.band;
@@ -163,10 +162,11 @@ class Block {
     kept.round_from(scores);
     if (options_.dropout) {
       const Strip strip = own_strip();
-      if (options_.dropout.k_offset % quad_span == 0) {
-        Scorer(options_, arguments_.scales, strip).drop(kept, key);
+      const Corner corner{strip.sequence, strip.head, strip.first_query, key};
+      if (options_.dropout.k_offset % Dropout::span == 0) {
+        drop(kept, options_.dropout, corner);
       } else {
-        drop_singly(kept, options_.dropout, strip, key);
+        drop_singly(kept, options_.dropout, corner);
       }
     }
     const auto weights = [&](int /*strip*/, int first) { return square_of(kept, first); };

@@ -25,6 +25,7 @@ struct Shape {
   bool queries_in_registers = false;
   bool staged_output = true;
   bool turns = true;
+  bool early_pass = false;
   bool general = false;  // serves the options that act on scores
 
   constexpr int query_rows() const { return consumers * wgmma_rows; }
@@ -80,8 +81,15 @@ class Mailbox {
 
 // Which of a tile's keys a stage holds.
 struct KeyStep {
-  int offset;
-  bool blocks_differ;  // the block mask hides some of their scores
+  // `offset` is even. `blocks_differ` if the block mask hides some of those keys' scores.
+  __device__ __forceinline__ static KeyStep of(int offset, bool blocks_differ = false) {
+    return {offset | (blocks_differ ? 1 : 0)};
+  }
+
+  __device__ __forceinline__ int offset() const { return word & ~1; }
+  __device__ __forceinline__ bool blocks_differ() const { return (word & 1) != 0; }
+
+  int word;
 };
 
 template <Shape shape>

@@ -49,8 +49,12 @@ class Consumer {
 
   __device__ __forceinline__ void pass_turn() { turns_.pass(); }
 
-  // Between `take_turn` and `release_operands`, in a general kernel.
-  __device__ __forceinline__ KeyStep key_step() const { return shared_.key_steps[key_at_.stage()]; }
+  // Between `take_turn` and `release_operands`, in a general kernel. Only the lane that will
+  // release the stage reads it.
+  __device__ __forceinline__ KeyStep key_step() const {
+    const int word = lane_index() == 0 ? shared_.key_steps[key_at_.stage()].word : 0;
+    return {uniform(word)};
+  }
 
   __device__ __forceinline__ void start_scores(Scores& scores) {
     const auto& keys = shared_.keys[key_at_.stage()];
@@ -101,9 +105,10 @@ class Consumer {
   }
 
   // Stores the log-sum-exps, and gives the factors that normalise the output.
-  __device__ __forceinline__ void finish_softmax(const Tile& tile, RowValues& factors) {
+  __device__ __forceinline__ void finish_softmax(const Softmax& sums, const Tile& tile,
+                                                 RowValues& factors) {
     RowValues lse;
-    softmax.finish(arguments_.scales.softmax, tile.sink, factors, lse);
+    sums.finish(arguments_.scales.softmax, tile.sink, factors, lse);
     const View& view = arguments_.schedule.problem().lse;
     if (view.data == nullptr) return;
     const int own = cuda::lane_in_quad();

@@ -98,7 +98,7 @@ class PlainSteps {
     RowValues factors;
     my_.take_queries();
     start_products(scores);
-    my_.finish_softmax(ending, factors);
+    my_.finish_softmax(my_.softmax, ending, factors);
 
     finish_scores<1>(scores, 0);
     my_.release_operands(true, steps_ == 1);
@@ -112,7 +112,7 @@ class PlainSteps {
   __device__ __forceinline__ void last_step(const Tile& ending) {
     RowValues factors;
     my_.start_values();
-    my_.finish_softmax(ending, factors);
+    my_.finish_softmax(my_.softmax, ending, factors);
     my_.finish_values();
     my_.store_output(ending, factors);
   }

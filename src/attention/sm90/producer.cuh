@@ -126,7 +126,7 @@ class Producer {
   __device__ __forceinline__ static void load(Buffer& buffer, const RowMap& map, const Tile& tile,
                                               KeyStep step, Barrier& done) {
     start_load(buffer, map,
-               box_of(tile.batch, tile.kv_head, tile.keys, step.offset, shape.key_rows), done);
+               box_of(tile.batch, tile.kv_head, tile.keys, step.offset(), shape.key_rows), done);
   }
 
   __device__ __forceinline__ const BlockMask& block_mask() const {
@@ -166,7 +166,7 @@ class Producer {
   __device__ __forceinline__ void for_each_step(const Tile& tile, Visit visit) const {
     if (!shape.general || !block_mask()) {
 #pragma unroll 1
-      for (int step = 0; step < tile.steps; ++step) visit({step * shape.key_rows, false});
+      for (int step = 0; step < tile.steps; ++step) visit(KeyStep::of(step * shape.key_rows));
       return;
     }
     bool shows_any = false;
@@ -174,11 +174,11 @@ class Producer {
 #pragma unroll 1
       for (; shown != 0; shown &= shown - 1) {
         const int bit = __ffs(shown) - 1;
-        visit({(first + bit) * shape.key_rows, (mixed >> bit & 1) != 0});
+        visit(KeyStep::of((first + bit) * shape.key_rows, (mixed >> bit & 1) != 0));
         shows_any = true;
       }
     });
-    if (!shows_any) visit({tile.keys.count, false});  // past the last key
+    if (!shows_any) visit(KeyStep::of(round_up(tile.keys.count, 2)));  // past the last key
   }
 
   const Arguments& arguments_;
