@@ -11,16 +11,17 @@ from harness import assert_untouched, each_device, sample
 
 
 @each_device
-def test_explain_names_the_first_kernel_that_serves_and_runs_nothing(device):
+def test_explain_names_a_kernel_that_serves_and_runs_nothing(device):
     q = device.put(sample((1, 4, 2, 64), "float16"))
     out = device.output(q.shape, "float16")
     explanation = treadle.explain(treadle.attention, q, q, q, causal=True, out=out)
     assert_untouched(out)
     assert list(explanation.refusals) == treadle.kernels("attention")
     serving = [name for name, refusal in explanation.refusals.items() if refusal is None]
-    assert explanation.kernel == serving[0]
+    # Tall tiles serve so short a call, but do not suit it.
+    assert explanation.kernel == next(name for name in serving if not name.endswith("_tall"))
     assert set(serving) <= set(treadle.kernels("attention", device))
-    assert str(explanation).splitlines()[0] == f"attention: {serving[0]}"
+    assert str(explanation).splitlines()[0] == f"attention: {explanation.kernel}"
     assert len(str(explanation).splitlines()) == 1 + len(explanation.refusals)
 
 

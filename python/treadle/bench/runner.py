@@ -116,7 +116,7 @@ class Runner:
             reasons = [f"{name} {why}" for name in family if (why := explanation.refusals[name])]
             which = "kernel" if case.kernels == "*" else f"kernel {case.kernels}"
             raise treadle.UnsupportedError("; ".join([f"no {which} serves it", *reasons]))
-        return names[:1]
+        return [explanation.kernel] if explanation.kernel in names else names[:1]
 
     def _measure(self, case: Case, blank: Row) -> list[Row]:
         machine, workload = self.machine, case.workload
