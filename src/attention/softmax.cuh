@@ -121,7 +121,7 @@ class Softmax {
     // bfloat16 could take more, but weights times values must stay within float32.
     constexpr float limit = std::is_same_v<Element, cuda::Float16> ? 0x1p15F : 0x1p24F;
     exponentiate(scores, scale, {offset(0, scale), offset(1, scale)}, sums);
-    return sums[0] + sums[1] < limit && !any_huge(scale);
+    return (sums[0] + sums[1] < limit) & !any_huge(scale);  // && would become a branch
   }
 
   __device__ __forceinline__ void accept(const RowValues& sums) {
@@ -138,17 +138,18 @@ class Softmax {
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
       const float sum = cuda::reduce_quad(sums_[row], [](float a, float b) { return a + b; });
-      float top = maxima_[row] * (scale * ln2);
-      float shrink = 1;
-      float total = sum;
-      if (sink != -INFINITY) {
-        const float lead = top - sink;
-        shrink = lead > 0 ? 1 : fast_exp2(lead * log2e);  // fminf would drop a NaN
-        total = fmaf(sum, shrink, fast_exp2(fminf(-lead, 0) * log2e));
-        top = fmaxf(top, sink);
-      }
-      factors[row] = sum == 0 ? 0 : __fdividef(shrink, total);
-      lse[row] = sum == 0 ? sink : fmaf(__log2f(total), ln2, top);
+      factors[row] = sum == 0 ? 0 : __fdividef(1, sum);
+      lse[row] = sum == 0 ? -INFINITY : fmaf(__log2f(sum), ln2, maxima_[row] * (scale * ln2));
+    }
+    if (sink == -INFINITY) return;
+
+      // The keys keep a share of the row's weight that follows from their lead over the sink.
+#pragma unroll
+    for (int row = 0; row < cuda::rows_per_lane; ++row) {
+      const float lead = lse[row] - sink;
+      const float lesser = fast_exp2(-fabsf(lead) * log2e);
+      factors[row] *= __fdividef(lead > 0 ? 1 : lesser, 1 + lesser);
+      lse[row] = fmaf(__log2f(1 + lesser), ln2, fmaxf(lse[row], sink));
     }
   }
 
@@ -187,7 +188,7 @@ class Softmax {
   }
 
   __device__ __forceinline__ bool any_huge(float scale) const {
-    return is_huge(0, scale) || is_huge(1, scale);
+    return fmaxf(fabsf(offset(0, scale)), fabsf(offset(1, scale))) >= huge;
   }
 
   RowValues maxima_;

@@ -25,7 +25,6 @@ struct Shape {
   bool queries_in_registers = false;
   bool staged_output = true;
   bool turns = true;
-  bool early_pass = false;
   bool general = false;  // serves the options that act on scores
 
   constexpr int query_rows() const { return consumers * wgmma_rows; }

@@ -36,9 +36,14 @@ class Consumer {
     }
   }
 
+  // After a tile's last scores, or its first if the queries are in registers.
+  __device__ __forceinline__ void release_queries() {
+    shared_.query_pipelines[group_].release(query_at_);
+  }
+
   __device__ __forceinline__ void skip_queries() {
     shared_.query_pipelines[group_].wait(query_at_);
-    shared_.query_pipelines[group_].release(query_at_);
+    release_queries();
   }
 
   // Waits for the step's keys, and then for this warpgroup's turn at the tensor cores.
@@ -49,7 +54,7 @@ class Consumer {
 
   __device__ __forceinline__ void pass_turn() { turns_.pass(); }
 
-  // Between `take_turn` and `release_operands`, in a general kernel. Only the lane that will
+  // Between `take_turn` and `release_keys`, in a general kernel. Only the lane that will
   // release the stage reads it.
   __device__ __forceinline__ KeyStep key_step() const {
     const int word = lane_index() == 0 ? shared_.key_steps[key_at_.stage()].word : 0;
@@ -66,13 +71,7 @@ class Consumer {
     }
   }
 
-  // After the scores of a step, which may be this warpgroup's first or last for its tile.
-  __device__ __forceinline__ void release_operands(bool is_first, bool is_last) {
-    shared_.key_pipeline.release(key_at_);
-    if (shape.queries_in_registers ? is_first : is_last) {
-      shared_.query_pipelines[group_].release(query_at_);
-    }
-  }
+  __device__ __forceinline__ void release_keys() { shared_.key_pipeline.release(key_at_); }
 
   // Starts out += weights * values.
   __device__ __forceinline__ void start_values() {
@@ -93,7 +92,7 @@ class Consumer {
     for (int step = 0; step < count; ++step) {
       take_turn();
       pass_turn();
-      shared_.key_pipeline.release(key_at_);
+      release_keys();
       shared_.value_pipeline.wait(value_at_);
       shared_.value_pipeline.release(value_at_);
     }

@@ -66,7 +66,6 @@ class GeneralSteps {
     Scores scores;
     my_.take_turn();
     my_.start_scores(scores);
-    if (shape.early_pass) my_.pass_turn();
     const KeyStep keys = my_.key_step();
     const int offset = keys.offset();
     drop_weights();
@@ -74,10 +73,11 @@ class GeneralSteps {
     const Scorer scorer(options_, scales_, strip_);
     const auto inputs = scorer.read<shape.key_rows>(weighed_.key, keys.blocks_differ());
     my_.start_values();
-    if (!shape.early_pass) my_.pass_turn();
+    my_.pass_turn();
 
     wait_for_product<1>(scores);
-    my_.release_operands(index == 0, index == steps - 1);
+    my_.release_keys();
+    if (index == (shape.queries_in_registers ? 0 : steps - 1)) my_.release_queries();
     scorer.apply(scores, inputs);
     if (offset < clear_begin_ || offset + shape.key_rows > clear_end_) {
       mask(scores, tile.band(my_.warp_row()), offset);

@@ -15,10 +15,10 @@ class PlainSteps {
 
   __device__ __forceinline__ void run() {
     receive_tile();
-    while (block_steps_ > 0) {
+    while (block_steps() > 0) {
       if (steps_ == 0) {
         my_.skip_queries();
-        my_.skip_steps(block_steps_);
+        my_.skip_steps(block_steps());
         receive_tile();
         continue;
       }
@@ -33,8 +33,9 @@ class PlainSteps {
       while (true) {
 #pragma unroll 1
         while (++step < steps_) middle_step(step);
+        if (!shape.queries_in_registers) my_.release_queries();
         last = tile_;
-        unneeded = block_steps_ - steps_;
+        unneeded = block_steps() - steps_;
         if (unneeded > 0) break;
         receive_tile();
         if (steps_ == 0 || steps_before_window() > 0) break;
@@ -61,7 +62,8 @@ class PlainSteps {
     my_.pass_turn();
 
     finish_scores<0>(scores, step);
-    my_.release_operands(true, step == steps_ - 1);
+    my_.release_keys();
+    if (shape.queries_in_registers) my_.release_queries();
     my_.softmax.start(scores, scale_);
     my_.weights.round_from(scores);
     my_.out.clear();
@@ -89,7 +91,7 @@ class PlainSteps {
       my_.weights.round_from(scores);
       my_.out.scale_rows(corrections);
     }
-    my_.release_operands(false, step == steps_ - 1);
+    my_.release_keys();
   }
 
   // The last step of `ending` and the first of the next tile, in one.
@@ -101,7 +103,8 @@ class PlainSteps {
     my_.finish_softmax(my_.softmax, ending, factors);
 
     finish_scores<1>(scores, 0);
-    my_.release_operands(true, steps_ == 1);
+    my_.release_keys();
+    if (shape.queries_in_registers) my_.release_queries();
     my_.softmax.start(scores, scale_);
     my_.finish_values();
     my_.weights.round_from(scores);
@@ -134,6 +137,9 @@ class PlainSteps {
     }
   }
 
+  // None when the work has ended.
+  __device__ __forceinline__ int block_steps() const { return uniform(tile_->steps); }
+
   // The tile's first steps, of which none of this warpgroup's queries sees a key.
   __device__ __forceinline__ int steps_before_window() const {
     if (shape.query_rows() <= shape.key_rows || clear_begin_ == 0) return 0;
@@ -147,7 +153,6 @@ class PlainSteps {
     const int end_row = min(my_.group_row() + wgmma_rows, tile.queries.count);
     const Band band = tile.band(my_.warp_row());
     tile_ = &tile;
-    block_steps_ = uniform(tile.steps);
     steps_ = uniform(my_.group_row() < end_row ? tile.steps_before(end_row, key_rows) : 0);
     clear_begin_ = uniform(ceil_div(band.key_begin(cuda::fragment_rows - 1), key_rows));
     clear_end_ = uniform(band.key_end(0) / key_rows);
@@ -156,7 +161,6 @@ class PlainSteps {
   Consumer<Element, shape> my_;
   const float scale_;
   const Tile* tile_;
-  int block_steps_;  // none when the work has ended
   int steps_;        // those that this warpgroup needs
   int clear_begin_;  // in the steps from this up to `clear_end_`, this warp sees every key
   int clear_end_;

@@ -77,7 +77,6 @@ const char* refuse(const Problem& problem, int head_dim, int value_dim, bool is_
 }
 
 bool tall_tiles_pay(const Problem& problem, const Device& device, int consumers) {
-  if (problem.scores.block_mask) return false;  // a tile that spans blocks visits their union
   const int mean_length = problem.queries.rows / (problem.packed ? std::max(problem.batch, 1) : 1);
   const int busy_consumers = ceil_div(mean_length, consumer_rows);
   const int tiles_per_head = ceil_div(busy_consumers, consumers);
