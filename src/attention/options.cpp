@@ -3,10 +3,11 @@
 #include <algorithm>
 
 namespace treadle::attention {
+namespace {
 
-const char* refuse_options_but(const Problem& problem, std::initializer_list<Option> honoured) {
+const char* refuse(const Problem& problem, std::initializer_list<Option> listed, bool are_lacking) {
   const auto lacks = [&](Option option) {
-    return std::ranges::find(honoured, option) == honoured.end();
+    return (std::ranges::find(listed, option) != listed.end()) == are_lacking;
   };
   const Masking& masking = problem.masking;
   const ScoreOptions& scores = problem.scores;
@@ -27,7 +28,22 @@ const char* refuse_options_but(const Problem& problem, std::initializer_list<Opt
   if (problem.out_dtype != problem.dtype && lacks(Option::out_dtype)) {
     return "does not take out_dtype";
   }
+  if (problem.page_table && lacks(Option::page_table)) return "does not take page_table";
+  if ((problem.k_storage || problem.v_storage) && lacks(Option::quantized)) {
+    return "does not take a quantized cache";
+  }
+  if (problem.batch_invariant && lacks(Option::batch_invariant)) return "is not batch_invariant";
   return nullptr;
+}
+
+}  // namespace
+
+const char* refuse_options_but(const Problem& problem, std::initializer_list<Option> honoured) {
+  return refuse(problem, honoured, false);
+}
+
+const char* refuse_options(const Problem& problem, std::initializer_list<Option> lacking) {
+  return refuse(problem, lacking, true);
 }
 
 }  // namespace treadle::attention

@@ -23,9 +23,15 @@ enum class Option : uint8_t {
   dropout,
   sinks,
   out_dtype,
+  page_table,
+  quantized,  // k or v
+  batch_invariant,
 };
 
 // Names the first option that the problem uses and `honoured` lacks. Null if there is none.
 const char* refuse_options_but(const Problem& problem, std::initializer_list<Option> honoured);
+
+// The same for a kernel that honours all but `lacking`.
+const char* refuse_options(const Problem& problem, std::initializer_list<Option> lacking);
 
 }  // namespace treadle::attention

@@ -9,6 +9,7 @@
 #include "core/dtype.h"
 #include "core/fault.h"
 #include "core/integer.h"
+#include "core/quantized.h"
 
 namespace treadle::attention {
 
@@ -78,6 +79,39 @@ struct PerSequence {
   }
 };
 
+// With a page table, the batch axis of k and v counts pages, and their row axis the rows of one.
+struct PageTable {
+  const int32_t* data = nullptr;  // [sequence, entry], on the device
+  int64_t batch_stride = 0;
+  int64_t entry_stride = 0;
+  int page_size = 0;  // 0 if there is no table
+  int pages = 0;
+
+  TREADLE_HOST_DEVICE explicit constexpr operator bool() const { return page_size != 0; }
+
+  // Only the entries of a sequence's keys from its start up to its length may be read.
+  TREADLE_HOST_DEVICE constexpr int page(int sequence, int entry) const {
+    return data[sequence * batch_stride + entry * entry_stride];
+  }
+
+  // A GPU kernel must flag any other as `Fault::bad_pages`, and read nothing from it.
+  TREADLE_HOST_DEVICE constexpr bool holds(int page) const { return page >= 0 && page < pages; }
+};
+
+// How k or v is stored. If it is quantized, its view counts bytes, its head size is a multiple of
+// `cache_group`, and it has one of the two kinds of scale.
+struct Quantization {
+  CacheFormat format = CacheFormat::plain;
+  bool rotated = false;
+  bool has_groups = false;
+  View scales;                          // float16, with a channel for each group
+  const float* tensor_scale = nullptr;  // on the device
+
+  TREADLE_HOST_DEVICE explicit constexpr operator bool() const {
+    return format != CacheFormat::plain;
+  }
+};
+
 // One sequence of a dense, padded or packed batch. Its number also indexes the tensors' batch axis.
 struct Sequence {
   Rows queries;
@@ -107,6 +141,11 @@ struct Problem {
   ScoreOptions scores;
   ScoreView sinks;  // [sequence, head]: one more score in each row's sum, which may be -inf
   DType out_dtype = dtype;
+  PageTable
+      page_table;  // with one, `keys` has no offsets, and as many rows as a table's row covers
+  Quantization k_storage, v_storage;
+  int splits = 0;  // into how many pieces a GPU may cut a sequence's keys; 0 leaves it open
+  bool batch_invariant = false;
 
   TREADLE_HOST_DEVICE constexpr Sequence sequence(int index) const {
     Sequence sequence;

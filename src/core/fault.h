@@ -5,6 +5,14 @@
 
 namespace treadle {
 
-enum class Fault : int32_t { none, bad_offsets, bad_lengths, short_mask, bad_positions };
+enum class Fault : int32_t {
+  none,
+  bad_offsets,
+  bad_lengths,
+  short_mask,
+  bad_positions,
+  bad_pages,
+  bad_slots
+};
 
 }  // namespace treadle

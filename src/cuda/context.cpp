@@ -80,6 +80,8 @@ void Context::check(void* stream) {
           "an attention call got a bias, mask or block_mask that is too short for a sequence, or "
           "attention_probs such an out");
   require(fault != Fault::bad_positions, "a rope call got positions outside the rows of cos");
+  require(fault != Fault::bad_pages, "an attention call got a page_table entry outside the cache");
+  require(fault != Fault::bad_slots, "a cache_append call got a slot past the end of the cache");
   require(fault == Fault::none,
           "an attention call got cu_seqlens that are negative, decrease, or pass the last row");
 }

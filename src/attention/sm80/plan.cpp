@@ -58,6 +58,9 @@ InChunks::InChunks(const Problem& problem)
       out(is_in_chunks(problem.out, problem.value_dim) && problem.out_dtype == problem.dtype) {}
 
 const char* refuse(const Problem& problem, const Device& device, const Shape& shape) {
+  if (const char* reason = refuse_options(problem, {page_table, quantized, batch_invariant})) {
+    return reason;
+  }
   if (problem.dtype == DType::float32) return "needs float16 or bfloat16";
   if (problem.head_dim > shape.head_dim ||
       problem.value_dim > (shape.general ? shape.head_dim : shape.value_dim)) {

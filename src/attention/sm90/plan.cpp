@@ -31,6 +31,10 @@ const char* refuse_plain(const Problem& problem) {
 }
 
 const char* refuse_general(const Problem& problem) {
+  using enum Option;
+  if (const char* reason = refuse_options(problem, {page_table, quantized, batch_invariant})) {
+    return reason;
+  }
   if (problem.out_dtype != problem.dtype && problem.out_dtype != DType::float32) {
     return "needs out_dtype to be q's or float32";
   }
