@@ -47,7 +47,7 @@ class ManyRows {
       : task_(task),
         row_vectors_(ceil_div(task.tile.rows, lanes)),
         head_dim_(round_up(task.problem.head_dim, lanes)),
-        value_dim_(round_up(task.problem.value_dim, lanes)),
+        value_dim_(round_up(task.problem.value_dim, std::max(lanes, strip))),
         stride_(padded(std::max(head_dim_, value_dim_))),
         softmaxes_(row_vectors_),
         queries_(row_vectors_ * head_dim_),
@@ -202,9 +202,9 @@ class ManyRows {
 
   const Task& task_;
   int row_vectors_;
-  int64_t head_dim_;  // rounded up to whole vectors, as is value_dim_
-  int64_t value_dim_;
-  int64_t stride_;  // of staged keys and values
+  int64_t head_dim_;   // rounded up to whole vectors
+  int64_t value_dim_;  // and to whole strips, which NEON has wider than a vector
+  int64_t stride_;     // of staged keys and values
   Scratch<Softmax<lanes>> softmaxes_;
   Scratch<Vec> queries_;
   Scratch<Vec> sums_;

@@ -31,8 +31,8 @@ const char* refuse_plain(const Problem& problem) {
 }
 
 const char* refuse_general(const Problem& problem) {
-  using enum Option;
-  if (const char* reason = refuse_options(problem, {page_table, quantized, batch_invariant})) {
+  if (const char* reason = refuse_options(
+          problem, {Option::page_table, Option::quantized, Option::batch_invariant})) {
     return reason;
   }
   if (problem.out_dtype != problem.dtype && problem.out_dtype != DType::float32) {
