@@ -15,6 +15,7 @@ _INTERRUPTED = 130  # the shell's status for Ctrl-C
 def _info() -> str:
     lines = [f"Treadle {treadle.__version__}"]
     usable = set()
+    width = max(map(len, OPERATIONS))
     for device in treadle.devices():
         unit = "thread" if device.type == "cpu" else "multiprocessor"
         processors = f"{device.processors} {unit}{'s' * (device.processors != 1)}"
@@ -22,7 +23,7 @@ def _info() -> str:
         for operation in OPERATIONS:
             kernels = treadle.kernels(operation, device)
             usable.update(kernels)
-            lines.append(f"  {operation:15}{' '.join(kernels) or 'none'}")
+            lines.append(f"  {operation:{width}}  {' '.join(kernels) or 'none'}")
 
     built = dict.fromkeys(name for operation in OPERATIONS for name in treadle.kernels(operation))
     if others := [name for name in built if name not in usable]:

@@ -398,7 +398,7 @@ def run_python(*words):
 def test_info_names_every_device_and_kernel():
     output = run_python("-m", "treadle", "info")
     assert all(device.name in output for device in treadle.devices())
-    assert all(kernel in output for kernel in treadle.kernels("attention"))
+    assert {"attention_probs", *treadle.kernels("attention")} <= set(output.split())
 
 
 def test_numpy_alone_is_enough(monkeypatch, tmp_path):
