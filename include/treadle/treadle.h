@@ -68,7 +68,14 @@ typedef struct treadle_device {
   int32_t index;
 } treadle_device;
 
-enum { TREADLE_INT = 0, TREADLE_UINT = 1, TREADLE_FLOAT = 2, TREADLE_BFLOAT = 4, TREADLE_BOOL = 6 };
+enum {
+  TREADLE_INT = 0,
+  TREADLE_UINT = 1,
+  TREADLE_FLOAT = 2,
+  TREADLE_BFLOAT = 4,
+  TREADLE_BOOL = 6,
+  TREADLE_FLOAT8_E4M3FN = 10
+};
 
 /* float16 is {TREADLE_FLOAT, 16, 1}, bfloat16 {TREADLE_BFLOAT, 16, 1}, and so on. */
 typedef struct treadle_dtype {
@@ -158,10 +165,29 @@ typedef struct treadle_launch {
   size_t workspace_bytes;
 } treadle_launch;
 
+/* ---- Quantized caches ----------------------------------------------------------------------- */
+
+enum {
+  TREADLE_CACHE_PLAIN = 0, /* not quantized */
+  TREADLE_CACHE_INT8 = 1,  /* int8 [..., D] */
+  TREADLE_CACHE_INT4 = 2,  /* uint8 [..., D / 2]: the nibble less 8, with even channels low */
+  TREADLE_CACHE_FP8 = 3    /* float8 e4m3fn, or its bits as uint8, [..., D] */
+};
+
+/* How a tensor of keys or values is stored; all zero for a plain one. A channel is its code times
+ * the scale of its group of 32, and D is a multiple of 32. docs/decoding.md has the layout. */
+typedef struct treadle_quantization {
+  const treadle_tensor* scales; /* float16 [..., D / 32]; for FP8 also one float32 for all */
+  int32_t format;
+  int32_t rotated; /* nonzero: each group holds its orthonormal Hadamard transform */
+} treadle_quantization;
+
 /* ---- Attention ------------------------------------------------------------------------------ */
 
 enum { TREADLE_ALIGN_BOTTOM_RIGHT = 0, TREADLE_ALIGN_TOP_LEFT = 1 };
 enum { TREADLE_WINDOW_OPEN = -1 };
+
+#define TREADLE_MAX_SPLITS 128
 
 /* out = softmax(scale * q . k) v. Head h reads KV head h / (H / Hk). A row that sees no key gives
  * out = 0 and lse = -inf. With `cu_seqlens_q` the batch is packed: the tensors lose their first
@@ -207,6 +233,17 @@ typedef struct treadle_attention_args {
 
   treadle_dtype out_dtype; /* that of `out`; all zero (the default) means q's */
   int32_t reserved;        /* zero */
+
+  /* int32 [B, P]. With it k and v are [pages, page size, Hk, D], also if q is packed, and key j of
+   * sequence b is row j % page size of page page_table[b, j / page size]. Needs `kv_lengths`. */
+  const treadle_tensor* page_table;
+  treadle_quantization k_quantization; /* a quantized k or v needs a 16-bit q */
+  treadle_quantization v_quantization;
+
+  int64_t num_splits; /* pieces into which a sequence's keys may be cut; 0 (the default) chooses */
+  int32_t
+      batch_invariant;   /* nonzero: a sequence's bits depend on neither its batch nor its pages */
+  int32_t deterministic; /* changes nothing: a forward pass always repeats bit for bit */
 } treadle_attention_args;
 
 TREADLE_API void treadle_attention_args_init(treadle_attention_args* args, size_t struct_size);
@@ -219,7 +256,8 @@ TREADLE_API treadle_status treadle_attention(treadle_context* context,
 
 /* The weights that attention applies to its values, after dropout, as `out` [B, H, Sq, Sk] of any
  * float dtype. `v` and `lse` are null. For a packed batch, Sq and Sk are any sizes that every
- * sequence fits in. Hidden weights, and those outside a sequence, are 0. */
+ * sequence fits in. Hidden weights, and those outside a sequence, are 0. Paged and quantized
+ * keys, `num_splits` and `batch_invariant` are refused. */
 typedef treadle_attention_args treadle_attention_probs_args;
 
 TREADLE_API void treadle_attention_probs_args_init(treadle_attention_probs_args* args,

@@ -45,6 +45,9 @@ constexpr treadle_device cuda(int32_t index = 0) { return {TREADLE_CUDA, index};
 inline constexpr treadle_dtype float16{TREADLE_FLOAT, 16, 1};
 inline constexpr treadle_dtype bfloat16{TREADLE_BFLOAT, 16, 1};
 inline constexpr treadle_dtype float32{TREADLE_FLOAT, 32, 1};
+inline constexpr treadle_dtype float8_e4m3fn{TREADLE_FLOAT8_E4M3FN, 8, 1};
+inline constexpr treadle_dtype int8{TREADLE_INT, 8, 1};
+inline constexpr treadle_dtype uint8{TREADLE_UINT, 8, 1};
 inline constexpr treadle_dtype int32{TREADLE_INT, 32, 1};
 inline constexpr treadle_dtype int64{TREADLE_INT, 64, 1};
 inline constexpr treadle_dtype boolean{TREADLE_BOOL, 8, 1};
@@ -165,6 +168,13 @@ enum class Align : uint8_t {
   top_left = TREADLE_ALIGN_TOP_LEFT,
 };
 
+enum class Format : uint8_t {
+  plain = TREADLE_CACHE_PLAIN,
+  int8 = TREADLE_CACHE_INT8,
+  int4 = TREADLE_CACHE_INT4,
+  fp8 = TREADLE_CACHE_FP8,
+};
+
 enum class Activation : uint8_t {
   sigmoid = TREADLE_ACTIVATION_SIGMOID,
   silu = TREADLE_ACTIVATION_SILU,
@@ -184,6 +194,12 @@ enum class Gate : uint8_t {
 // Every member has an initialiser, so that compilers do not warn of the ones that a call omits.
 // NOLINTBEGIN(readability-redundant-member-init)
 
+struct Quantization {
+  Tensor scales{};
+  Format format = Format::plain;
+  bool rotated = false;
+};
+
 struct AttentionArgs {
   Tensor q{}, k{}, v{}, out{}, lse{}, cu_seqlens_q{}, cu_seqlens_k{};
   std::optional<double> scale{};
@@ -200,6 +216,10 @@ struct AttentionArgs {
   uint64_t seed = 0;
   Tensor seed_tensor{};
   treadle_dtype out_dtype{};
+  Tensor page_table{};
+  Quantization k_quantization{}, v_quantization{};
+  int64_t num_splits = 0;
+  bool batch_invariant = false, deterministic = false;
   const char* kernel = nullptr;
 };
 
@@ -269,6 +289,10 @@ class Views {
     return tensor ? &(views_.at(count_++) = tensor.view()) : nullptr;
   }
 
+  treadle_quantization operator()(const Quantization& given) {
+    return {(*this)(given.scales), static_cast<int32_t>(given.format), given.rotated ? 1 : 0};
+  }
+
   const treadle_tensor* operator()(const std::vector<Tensor>& tensors) {
     std::vector<treadle_tensor>& list = lists_.emplace_back();
     for (const Tensor& tensor : tensors) list.push_back(tensor.view());
@@ -276,7 +300,7 @@ class Views {
   }
 
  private:
-  std::array<treadle_tensor, 16> views_{};
+  std::array<treadle_tensor, 20> views_{};
   size_t count_ = 0;
   std::vector<std::vector<treadle_tensor>> lists_;
 };
@@ -327,6 +351,12 @@ inline auto lower(const AttentionArgs& given, Views& view) {
   call.args.seed = given.seed;
   call.args.seed_tensor = view(given.seed_tensor);
   call.args.out_dtype = given.out_dtype;
+  call.args.page_table = view(given.page_table);
+  call.args.k_quantization = view(given.k_quantization);
+  call.args.v_quantization = view(given.v_quantization);
+  call.args.num_splits = given.num_splits;
+  call.args.batch_invariant = given.batch_invariant ? 1 : 0;
+  call.args.deterministic = given.deterministic ? 1 : 0;
   return call;
 }
 

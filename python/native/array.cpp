@@ -84,7 +84,7 @@ Array borrow(Object exported) {
     read_capsule(source, array);
   } else if (PyTuple_CheckExact(source)) {
     read_capsule(PyTuple_GetItem(source, 0), array);
-    array.tensor.dtype = bfloat16;
+    array.tensor.dtype = array.tensor.dtype == uint8 ? float8 : bfloat16;
   } else {
     array.tensor = read_through_table(source);
   }

@@ -9,9 +9,13 @@ namespace {
 
 constexpr uintptr_t workspace_alignment = 256;
 
+constexpr Choice cache_formats[] = {
+    {"int8", TREADLE_CACHE_INT8}, {"int4", TREADLE_CACHE_INT4}, {"fp8", TREADLE_CACHE_FP8}};
+
 PyObject* intern(const char* text) { return own(PyUnicode_InternFromString(text)).release(); }
 
-// The methods of treadle._frameworks.Framework, and the dtypes that it allocates.
+// The methods of treadle._frameworks.Framework, the dtypes that it allocates, and the fields of
+// QuantizedKV.
 struct Names {
   PyObject* stream = intern("stream");
   PyObject* read = intern("read");
@@ -23,6 +27,10 @@ struct Names {
   PyObject* bfloat16 = intern("bfloat16");
   PyObject* float32 = intern("float32");
   PyObject* uint8 = intern("uint8");
+  PyObject* values = intern("values");
+  PyObject* scales = intern("scales");
+  PyObject* format = intern("format");
+  PyObject* rotated = intern("rotated");
 };
 
 const Names& names() {
@@ -45,6 +53,15 @@ PyObject* framework_of(PyObject* array) {
     by_type = own(PyObject_GetAttrString(frameworks.get(), "BY_TYPE")).release();
   }
   return own(PyObject_GetItem(by_type, reinterpret_cast<PyObject*>(Py_TYPE(array)))).get();
+}
+
+bool is_quantized(PyObject* cache) {
+  static PyObject* type = nullptr;
+  if (type == nullptr) {
+    const Object quantized = own(PyImport_ImportModule("treadle._quantized"));
+    type = own(PyObject_GetAttrString(quantized.get(), "QuantizedKV")).release();
+  }
+  return PyObject_TypeCheck(cache, reinterpret_cast<PyTypeObject*>(type)) != 0;
 }
 
 std::string repr(PyObject* value) {
@@ -128,6 +145,21 @@ const treadle_tensor* Call::input(PyObject* array, const char* name) {
   return &borrow_argument(slots_.at(slot_count_++), array, name, names().read).array.tensor;
 }
 
+Cache Call::cache(PyObject* given, const char* name, Access access) {
+  const auto array = [&](PyObject* part, const char* part_name) {
+    return access == Access::write ? written(part, part_name) : input(part, part_name);
+  };
+  if (!is_quantized(given)) return {array(given, name), {}};
+
+  // The fields are frozen, so they live as long as `given` does.
+  const auto field = [&](PyObject* key) { return own(PyObject_GetAttr(given, key)); };
+  const std::string prefix = std::string(name) + ".";
+  return {array(field(names().values).get(), (prefix + "values").c_str()),
+          {array(field(names().scales).get(), (prefix + "scales").c_str()),
+           choice(field(names().format).get(), (prefix + "format").c_str(), cache_formats),
+           flag(field(names().rotated).get(), (prefix + "rotated").c_str()) ? 1 : 0}};
+}
+
 std::vector<treadle_tensor> Call::inputs(PyObject* arrays, const char* name) {
   const Py_ssize_t count = PyTuple_Size(arrays);
   if (count < 0) throw ErrorSet{};
@@ -141,13 +173,15 @@ std::vector<treadle_tensor> Call::inputs(PyObject* arrays, const char* name) {
   return tensors;
 }
 
+const treadle_tensor* Call::written(PyObject* array, const char* name) {
+  Slot& slot = borrow_argument(slots_.at(slot_count_++), array, name, names().write);
+  if (slot.array.read_only) refuse(TREADLE_INVALID_VALUE, name, "is read-only");
+  slot.written = array;
+  return &slot.array.tensor;
+}
+
 Result Call::output(PyObject* given, const char* name, const Shape& shape, treadle_dtype dtype) {
-  if (given != Py_None) {
-    Slot& slot = borrow_argument(slots_.at(slot_count_++), given, name, names().write);
-    if (slot.array.read_only) refuse(TREADLE_INVALID_VALUE, name, "is read-only");
-    slot.written = given;
-    return {&slot.array.tensor, given};
-  }
+  if (given != Py_None) return {written(given, name), given};
   if (!planning_) {
     const Slot& slot = allocate(shape, dtype);
     return {&slot.array.tensor, slot.allocated.get()};

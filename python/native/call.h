@@ -52,6 +52,18 @@ struct Result {
   PyObject* array;
 };
 
+// Keys or values, from an array or a treadle.QuantizedKV.
+struct Cache {
+  const treadle_tensor* values;
+  treadle_quantization quantization;
+
+  [[nodiscard]] int64_t head_dim() const {
+    return Shape(*values)[-1] * (quantization.format == TREADLE_CACHE_INT4 ? 2 : 1);
+  }
+};
+
+enum class Access : uint8_t { read, write };
+
 class Call {
  public:
   // `kernel` is None or a name. Inside a tuple, it asks for the plan instead of the results.
@@ -63,8 +75,13 @@ class Call {
     return array == Py_None ? nullptr : input(array, name);
   }
 
+  Cache cache(PyObject* given, const char* name, Access access = Access::read);
+
   // Of a tuple of arrays.
   std::vector<treadle_tensor> inputs(PyObject* arrays, const char* name);
+
+  // An array of the caller's that the call writes.
+  const treadle_tensor* written(PyObject* array, const char* name);
 
   // Borrows `given`, or allocates a dense array if it is None.
   Result output(PyObject* given, const char* name, const Shape& shape, treadle_dtype dtype);

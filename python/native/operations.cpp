@@ -65,14 +65,14 @@ void read_seed(Call& call, PyObject* seed, treadle_attention_args& args) {
 // The rarer options come as one tuple, or as None if all have their defaults.
 void read_attention_options(Call& call, PyObject* options, treadle_attention_args& args) {
   if (options == Py_None) return;
-  std::array<PyObject*, 17> items{};
+  std::array<PyObject*, 20> items{};
   for (Py_ssize_t at = 0; PyObject * &item : items) {
     item = PyTuple_GetItem(options, at++);
     if (item == nullptr) throw ErrorSet{};
   }
   const auto [left, right, block_queries, block_keys, softcap, alibi_slopes, sinks, bias, mask,
-              block_mask, dropout, seed, q_lengths, kv_lengths, kv_starts, q_offset, k_offset] =
-      items;
+              block_mask, dropout, seed, q_lengths, kv_lengths, kv_starts, q_offset, k_offset,
+              page_table, num_splits, batch_invariant] = items;
   args.window_left = window_side(call, left);
   args.window_right = window_side(call, right);
   args.q_offset = call.integer(q_offset, "q_offset");
@@ -80,6 +80,9 @@ void read_attention_options(Call& call, PyObject* options, treadle_attention_arg
   args.q_lengths = call.optional_input(q_lengths, "q_lengths");
   args.kv_lengths = call.optional_input(kv_lengths, "kv_lengths");
   args.kv_starts = call.optional_input(kv_starts, "kv_starts");
+  args.page_table = call.optional_input(page_table, "page_table");
+  if (num_splits != Py_None) args.num_splits = call.integer(num_splits, "num_splits");
+  args.batch_invariant = call.flag(batch_invariant, "batch_invariant") ? 1 : 0;
   if (softcap != Py_None) args.softcap = call.real(softcap, "softcap");
   args.alibi_slopes = call.optional_input(alibi_slopes, "alibi_slopes");
   args.bias = call.optional_input(bias, "bias");
@@ -102,8 +105,12 @@ Object attention(PyObject* const* arguments) {
   Call call("attention", kernel);
   auto args = defaults(treadle_attention_args_init);
   args.q = call.input(q, "q");
-  args.k = call.input(k, "k");
-  args.v = call.input(v, "v");
+  const Cache keys = call.cache(k, "k");
+  const Cache values = call.cache(v, "v");
+  args.k = keys.values;
+  args.v = values.values;
+  args.k_quantization = keys.quantization;
+  args.v_quantization = values.quantization;
   args.cu_seqlens_q = call.optional_input(cu_seqlens_q, "cu_seqlens_q");
   args.cu_seqlens_k = call.optional_input(cu_seqlens_k, "cu_seqlens_k");
   if (scale != Py_None) args.scale = call.real(scale, "scale");
@@ -115,7 +122,7 @@ Object attention(PyObject* const* arguments) {
     args.out_dtype = dtypes[call.choice(out_dtype, "out_dtype", dtype_names)];
 
   Shape shape(*args.q);
-  shape.set(-1, Shape(*args.v)[-1]);
+  shape.set(-1, values.head_dim());
   const Result result = call.output(out, "out", shape, args.out_dtype);
   args.out = result.tensor;
 
@@ -135,7 +142,9 @@ Object attention_probs(PyObject* const* arguments) {
   Call call("attention_probs", kernel);
   auto args = defaults(treadle_attention_probs_args_init);
   args.q = call.input(q, "q");
-  args.k = call.input(k, "k");
+  const Cache keys = call.cache(k, "k");
+  args.k = keys.values;
+  args.k_quantization = keys.quantization;
   args.cu_seqlens_q = call.optional_input(cu_seqlens_q, "cu_seqlens_q");
   args.cu_seqlens_k = call.optional_input(cu_seqlens_k, "cu_seqlens_k");
   if (scale != Py_None) args.scale = call.real(scale, "scale");

@@ -22,6 +22,7 @@ from treadle._operations import (
     merge_attention,
     rope,
 )
+from treadle._quantized import QuantizedKV
 
 __version__ = _native.version()
 
@@ -33,6 +34,7 @@ __all__ = [
     "Error",
     "Explanation",
     "InvalidValueError",
+    "QuantizedKV",
     "UnsupportedError",
     "attention",
     "attention_probs",

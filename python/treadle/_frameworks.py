@@ -15,7 +15,7 @@ from treadle._errors import DTypeError, InvalidValueError, UnsupportedError
 Array = Any
 Shape = tuple[int, ...]
 
-# A DLPack capsule; or a capsule inside a tuple, whose 16-bit integers are really bfloat16; or an
+# A DLPack capsule; or a capsule inside a tuple, whose integers are really bfloat16 or FP8; or an
 # array whose type has `__dlpack_c_exchange_api__`.
 Exported = object
 
@@ -69,6 +69,8 @@ class NumPy(Framework):
         dtype = array.dtype
         if dtype.type.__name__ == "bfloat16":
             return (self._export(array.view("uint16")),)
+        if dtype.type.__name__ == "float8_e4m3fn":
+            return (self._export(array.view("uint8")),)
         if dtype.kind not in "fiubc" or dtype.isbuiltin == 2 or not dtype.isnative:
             raise DTypeError(
                 f"is {dtype}, but values must be float16, bfloat16 or float32, indices int32, "

@@ -12,6 +12,7 @@ from typing import Any
 from treadle import _native
 from treadle._errors import DTypeError, InvalidValueError, refuse_options
 from treadle._frameworks import Array, dtype_name
+from treadle._quantized import QuantizedKV
 
 _BLOCK_SIZE = (128, 128)
 _NEITHER = (None, None)
@@ -40,8 +41,8 @@ def _pair(operation: str, name: str, value: object, of: str = "arrays or None") 
 
 def attention(
     q: Array,
-    k: Array,
-    v: Array,
+    k: Array | QuantizedKV,
+    v: Array | QuantizedKV,
     *,
     scale: float | None = None,
     causal: bool = False,
@@ -96,8 +97,13 @@ def attention(
       the keys before it.
     - `q_offset` and `k_offset` are added to i and j, for a shard of a longer sequence.
 
-    Results always repeat bit for bit, whatever `deterministic` is. `page_table`, `num_splits` and
-    `batch_invariant` are refused.
+    With `page_table` (int32 [B, P]), k and v are [pages, page_size, Hk, D], and key j of sequence b
+    lies in page page_table[b, j // page_size]. It needs `kv_lengths`, and q may be packed. Paged or
+    not, k and v may each be a `QuantizedKV` if q has 16 bits.
+
+    `num_splits`, at most 128, is into how many pieces a sequence's keys may be cut to work on them
+    at once. With `batch_invariant` a sequence's bits depend on neither its batch nor its pages.
+    Results always repeat bit for bit, whatever `deterministic` is.
     """
     # This test is the quick one that every call pays for.
     options = None
@@ -110,13 +116,6 @@ def attention(
         or k_offset
         or batch_invariant
     ):
-        if not page_table is num_splits is None or batch_invariant:
-            refuse_options(
-                "attention",
-                page_table=page_table is not None,
-                num_splits=num_splits is not None,
-                batch_invariant=batch_invariant,
-            )
         options = (
             *_pair("attention", "window", window, "integers or None"),
             *_pair("attention", "block_size", block_size, "integers"),
@@ -133,6 +132,9 @@ def attention(
             kv_starts,
             q_offset,
             k_offset,
+            page_table,
+            num_splits,
+            batch_invariant,
         )
     lse = None
     if return_lse and isinstance(out, tuple | list):
@@ -157,7 +159,7 @@ def attention(
 
 def attention_probs(
     q: Array,
-    k: Array,
+    k: Array | QuantizedKV,
     *,
     scale: float | None = None,
     causal: bool = False,
@@ -190,20 +192,16 @@ def attention_probs(
     """The [B, H, Sq, Sk] weights that `attention` applies to its values, after dropout.
 
     Hidden weights, and those outside a sequence, are 0. A packed batch needs `out=`, whose last two
-    sizes hold its longest sequence.
+    sizes hold its longest sequence. A `QuantizedKV`, `page_table`, `num_splits` and
+    `batch_invariant` are refused.
     """
     name = "attention_probs"
-    refuse_options(
-        name,
-        page_table=page_table is not None,
-        num_splits=num_splits is not None,
-        batch_invariant=batch_invariant,
-    )
     options = (
         *_pair(name, "window", window, "integers or None"),
         *_pair(name, "block_size", block_size, "integers"),
         *(softcap, alibi_slopes, sinks, bias, mask, block_mask, dropout, seed),
         *(q_lengths, kv_lengths, kv_starts, q_offset, k_offset),
+        *(page_table, num_splits, batch_invariant),
     )
     dtype = None if out_dtype is None else dtype_name(out_dtype)
     return _eager(_native.attention_probs)(

@@ -105,6 +105,9 @@ ScoreView score_view_of(const Tensor& tensor, int block_queries, int block_keys,
                                      ceil_div(problem.keys.rows, block_keys)};
   if (problem.packed) {
     require_broadcast(tensor, sizes, 2, " (batch, heads) followed by queries and keys");
+  } else if (problem.page_table) {
+    require_broadcast(tensor, sizes, 1,
+                      " (batch, heads, queries or their blocks) followed by keys");
   } else {
     require_broadcast(tensor, sizes, 0,
                       block_queries == 1 && block_keys == 1
@@ -212,7 +215,7 @@ void read_options(const treadle_attention_args& args, const OptionTensors& tenso
   scores.block_mask = block_mask_of(tensors.block_mask, args.block_size, problem);
   scores.dropout = dropout_of(args, tensors.seed);
 
-  if (!problem.packed || !is_readable) return;
+  if (!is_readable || !(problem.packed || problem.page_table)) return;
   require_covered(tensors.bias, 1, 1, problem);
   require_covered(tensors.mask, 1, 1, problem);
   require_covered(tensors.block_mask, std::min<int64_t>(args.block_size[0], max_count),

@@ -8,7 +8,19 @@
 
 namespace treadle {
 
-enum class DType : uint8_t { float16, bfloat16, float32, int32, int64, uint64, uint8, boolean };
+// float8 is e4m3 without infinities. Like int8, only a quantized cache has it.
+enum class DType : uint8_t {
+  float16,
+  bfloat16,
+  float32,
+  int32,
+  int64,
+  uint64,
+  uint8,
+  boolean,
+  int8,
+  float8
+};
 
 TREADLE_HOST_DEVICE constexpr bool is_float(DType dtype) { return dtype <= DType::float32; }
 

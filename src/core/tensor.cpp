@@ -56,14 +56,16 @@ DType read_dtype(treadle_dtype dtype, const char* name) {
     if (dtype.code == TREADLE_UINT && dtype.bits == 64) return DType::uint64;
     if (dtype.code == TREADLE_UINT && dtype.bits == 8) return DType::uint8;
     if (dtype.code == TREADLE_BOOL && dtype.bits == 8) return DType::boolean;
+    if (dtype.code == TREADLE_INT && dtype.bits == 8) return DType::int8;
+    if (dtype.code == TREADLE_FLOAT8_E4M3FN && dtype.bits == 8) return DType::float8;
   }
   fail(TREADLE_INVALID_DTYPE, name, " is ", name_of(dtype),
        ", but values must be float16, bfloat16 or float32, indices int32, and masks bool or uint8");
 }
 
 void append(std::string& message, DType dtype) {
-  constexpr std::array names{"float16", "bfloat16", "float32", "int32",
-                             "int64",   "uint64",   "uint8",   "bool"};
+  constexpr std::array names{"float16", "bfloat16", "float32", "int32", "int64",
+                             "uint64",  "uint8",    "bool",    "int8",  "float8_e4m3fn"};
   message += names.at(static_cast<size_t>(dtype));
 }
 

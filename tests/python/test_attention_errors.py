@@ -183,17 +183,3 @@ def test_a_kernel_that_does_not_serve_the_call_says_why(device):
             treadle.attention(*arrays, out=out, kernel=kernel)
         assert f"{kernel} {reason}" in str(caught.value)
         assert_untouched(out)
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"num_splits": 2},
-        {"batch_invariant": True},
-        {"page_table": offsets([1])},
-    ],
-    ids=lambda option: next(iter(option)),
-)
-def test_missing_options_are_refused_by_name(option):
-    with pytest.raises(NotImplementedError, match=f"^attention: {next(iter(option))} "):
-        treadle.attention(**DENSE, **option)

@@ -11,6 +11,7 @@ tensors they compute on the tensors' device, which makes large GPU cases cheap.
 
 from .accuracy import Expected
 from .arrays import dtype_name, float64, to_numpy
+from .caches import dequantize, quantize
 from .formulas import ACTIVATIONS, gated, glu, hadamard, linear, matmul, rope
 from .merging import merge_attention
 from .softmax import attention, attention_probs, attention_with_lse
@@ -21,6 +22,7 @@ __all__ = [
     "attention",
     "attention_probs",
     "attention_with_lse",
+    "dequantize",
     "dtype_name",
     "float64",
     "gated",
@@ -29,6 +31,7 @@ __all__ = [
     "linear",
     "matmul",
     "merge_attention",
+    "quantize",
     "rope",
     "to_numpy",
 ]

@@ -18,7 +18,7 @@ from .arrays import Array, float64, namespace, rounded
 FLOAT32_TOLERANCE = 5e-5
 
 # The most that one rounding changes a value: relatively, and among the subnormal numbers.
-_RELATIVE_ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
+RELATIVE_ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 _ABSOLUTE_ROUNDING = {"float16": 2.0**-25, "bfloat16": 2.0**-134, "float32": 2.0**-150}
 
 Rounding = Callable[[Array], Array]
@@ -42,7 +42,7 @@ class Expected:
         """The same result in another dtype, whose one rounding of each row is allowed too."""
         if dtype in (self.dtype, "float32"):
             return Expected(self.exact, self.allowed, dtype)
-        rounding = _RELATIVE_ROUNDING[dtype] * _row_norms(self.exact)
+        rounding = RELATIVE_ROUNDING[dtype] * _row_norms(self.exact)
         rounding += _ABSOLUTE_ROUNDING[dtype] * math.sqrt(self.exact.shape[-1])
         return Expected(self.exact, self.allowed + rounding, dtype)
 
@@ -89,4 +89,4 @@ def expect(formula: Callable[[Rounding], Array], dtype: str) -> Expected:
         # Where the plain formula overflows it earns no allowance, rather than an infinite one.
         plain = _row_norms(formula(lambda x: rounded(x, dtype)) - exact)
         worst = xp.amax(plain, -1)[..., None] if plain.ndim else plain
-        return Expected(exact, allowed + 2 * worst + _RELATIVE_ROUNDING[dtype] * norms, dtype)
+        return Expected(exact, allowed + 2 * worst + RELATIVE_ROUNDING[dtype] * norms, dtype)

@@ -9,6 +9,7 @@
 #include "attention/cuda/faults.cuh"
 #include "attention/cuda/slots.h"
 #include "attention/kernels.h"
+#include "attention/options.h"
 #include "cuda/element.cuh"
 #include "cuda/launch.cuh"
 
@@ -333,6 +334,10 @@ void prepare() {
   cuda::load_kernel(tiled<float>);
 }
 
+const char* refuse(const Problem& problem, const Device& /*device*/) {
+  return refuse_options(problem, {Option::page_table, Option::quantized, Option::batch_invariant});
+}
+
 void run(const Problem& problem, const Launch& launch) {
   const bool is_flat = problem.scale == 0;
   Params params{.problem = problem,
@@ -358,6 +363,6 @@ void run(const Problem& problem, const Launch& launch) {
 }  // namespace
 
 constinit const Kernel<Problem> cuda_tiled{
-    .name = "cuda_tiled", .target = Target::cuda, .prepare = prepare, .run = run};
+    .name = "cuda_tiled", .target = Target::cuda, .refuse = refuse, .prepare = prepare, .run = run};
 
 }  // namespace treadle::attention
