@@ -1,1 +1,1 @@
-treadle_sources(cache.cpp device.cpp error.cpp overlap.cpp tensor.cpp)
+treadle_sources(angles.cpp cache.cpp device.cpp error.cpp overlap.cpp tensor.cpp)

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/angles.h"
 #include "core/dtype.h"
 #include "core/loops.h"
 
@@ -11,28 +12,6 @@ namespace treadle::rope {
 
 // The last two are not tensors: they count tokens (in `positions`, if it is given) and pairs.
 enum Operand : uint8_t { out_operand, x_operand, token_operand, pair_operand, operand_count };
-
-// cos or sin: [position, pair], with strides in elements.
-struct Table {
-  const std::byte* data = nullptr;
-  int64_t position_stride = 0;
-  int64_t pair_stride = 0;
-
-  TREADLE_HOST_DEVICE int64_t offset(int64_t position, int64_t pair) const {
-    return position * position_stride + pair * pair_stride;
-  }
-};
-
-struct Angles {
-  DType dtype = DType::float32;
-  Table cos, sin;
-  int64_t rows = 0;
-  const int32_t* positions = nullptr;  // on the device; GPU kernels check them against `rows`
-
-  TREADLE_HOST_DEVICE int64_t position(int64_t token) const {
-    return positions != nullptr ? positions[token] : token;
-  }
-};
 
 // The channels beyond the pairs. There are none to copy when `out` is x.
 struct Rest {

@@ -1,6 +1,7 @@
 // Rotary embedding on the GPU. A thread turns `width` pairs, which it reads as two packs.
 #include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/turn.cuh"
 #include "rope/kernels.h"
 
 namespace treadle::rope {
@@ -22,19 +23,6 @@ struct TurnParams {
   cuda::Walk<operand_count> walk;
 };
 
-// `channels` holds both packs.
-template <int width, bool interleaved>
-__device__ __forceinline__ void turn(float* channels, const float* cos, const float* sin) {
-#pragma unroll
-  for (int pair = 0; pair < width; ++pair) {
-    float& first = channels[interleaved ? 2 * pair : pair];
-    float& second = channels[interleaved ? 2 * pair + 1 : width + pair];
-    const float turned = fmaf(first, cos[pair], -(second * sin[pair]));
-    second = fmaf(first, sin[pair], second * cos[pair]);
-    first = turned;
-  }
-}
-
 template <class Element, int width>
 __global__ void __launch_bounds__(threads) turn_kernel(const __grid_constant__ TurnParams params) {
   using Pack = cuda::Pack<Element, width>;
@@ -54,17 +42,14 @@ __global__ void __launch_bounds__(threads) turn_kernel(const __grid_constant__ T
     return;
   }
 
-  float cos[width], sin[width], channels[2 * width];
-  cuda::read_floats<width>(angles.dtype, angles.cos.data,
-                           angles.cos.offset(position, at(pair_operand)), cos);
-  cuda::read_floats<width>(angles.dtype, angles.sin.data,
-                           angles.sin.offset(position, at(pair_operand)), sin);
+  const cuda::Turns<width> turns(angles, position, at(pair_operand));
+  float channels[2 * width];
   cuda::unpack(first, channels);
   cuda::unpack(second, channels + width);
   if (params.interleaved) {
-    turn<width, true>(channels, cos, sin);
+    turns.turn_neighbours(channels);
   } else {
-    turn<width, false>(channels, cos, sin);
+    turns.turn_halves(channels, channels + width);
   }
   Pack::store(params.out, at(out_operand), channels);
   Pack::store(params.out, at(out_operand) + params.second_pack[out_operand], channels + width);
@@ -151,12 +136,8 @@ const char* refuse_dense(const Problem& problem, const Device& /*device*/) {
     return pairs.column_stride(operand) == (problem.interleaved ? 2 : 1) &&
            cuda::has_aligned_rows(pairs, operand, data, problem.dtype);
   };
-  const auto table_has_packs = [&](const Table& table) {
-    return table.pair_stride == 1 && table.position_stride % width == 0 &&
-           cuda::is_aligned(table.data);
-  };
   const bool in_packs = has_packs(out_operand, problem.out) && has_packs(x_operand, problem.x) &&
-                        table_has_packs(problem.angles.cos) && table_has_packs(problem.angles.sin);
+                        cuda::has_packs(problem.angles, width);
   return in_packs ? nullptr : "needs dense rows that are aligned to 16 bytes";
 }
 
