@@ -317,6 +317,38 @@ TREADLE_API treadle_status treadle_rope_plan(treadle_context* context,
 TREADLE_API treadle_status treadle_rope(treadle_context* context, const treadle_rope_args* args,
                                         const treadle_launch* launch);
 
+/* ---- Appending to a cache ------------------------------------------------------------------- */
+
+/* Writes each token's k and v to its slot, page * page size + row, quantizing them as the cache
+ * asks. A negative slot is skipped. Tokens that share a slot leave it unspecified. Given cos and
+ * sin, turns k on the way and q in place, as treadle_rope would. docs/cache.md has the rounding. */
+typedef struct treadle_cache_append_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* k;         /* [B, S, Hk, D] or [S, Hk, D] */
+  const treadle_tensor* v;         /* as k, with any head size Dv */
+  const treadle_tensor* k_cache;   /* [pages, page size, Hk, D], of k's dtype or quantized */
+  const treadle_tensor* v_cache;   /* [pages, page size, Hk, Dv], likewise */
+  const treadle_tensor* slots;     /* int32 or int64, [B, S] or [S] */
+  const treadle_tensor* q;         /* optional: as k, with any number of heads */
+  const treadle_tensor* cos;       /* optional: [positions, pairs], of any float dtype */
+  const treadle_tensor* sin;       /* as cos */
+  const treadle_tensor* positions; /* optional: int32, broadcast to [B, S]; default 0, 1, 2, ... */
+  treadle_quantization k_quantization; /* a quantized cache needs a 16-bit k and v */
+  treadle_quantization v_quantization;
+  int32_t interleaved;
+  int32_t reserved; /* zero */
+} treadle_cache_append_args;
+
+TREADLE_API void treadle_cache_append_args_init(treadle_cache_append_args* args,
+                                                size_t struct_size);
+TREADLE_API treadle_status treadle_cache_append_plan(treadle_context* context,
+                                                     const treadle_cache_append_args* args,
+                                                     treadle_plan* plan);
+TREADLE_API treadle_status treadle_cache_append(treadle_context* context,
+                                                const treadle_cache_append_args* args,
+                                                const treadle_launch* launch);
+
 /* ---- Matmul --------------------------------------------------------------------------------- */
 
 /* out = a @ b + bias. On each batch axis one size must divide the other, and the smaller side

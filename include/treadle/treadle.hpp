@@ -238,6 +238,13 @@ struct RopeArgs {
   const char* kernel = nullptr;
 };
 
+struct CacheAppendArgs {
+  Tensor k{}, v{}, k_cache{}, v_cache{}, slots{}, q{}, cos{}, sin{}, positions{};
+  Quantization k_quantization{}, v_quantization{};
+  bool interleaved = false;
+  const char* kernel = nullptr;
+};
+
 struct MatmulArgs {
   Tensor a{}, b{}, bias{}, out{};
   const char* kernel = nullptr;
@@ -392,6 +399,23 @@ inline auto lower(const RopeArgs& given, Views& view) {
   return call;
 }
 
+inline auto lower(const CacheAppendArgs& given, Views& view) {
+  Call call(treadle_cache_append_args_init, treadle_cache_append_plan, treadle_cache_append);
+  call.args.k = view(given.k);
+  call.args.v = view(given.v);
+  call.args.k_cache = view(given.k_cache);
+  call.args.v_cache = view(given.v_cache);
+  call.args.slots = view(given.slots);
+  call.args.q = view(given.q);
+  call.args.cos = view(given.cos);
+  call.args.sin = view(given.sin);
+  call.args.positions = view(given.positions);
+  call.args.k_quantization = view(given.k_quantization);
+  call.args.v_quantization = view(given.v_quantization);
+  call.args.interleaved = given.interleaved ? 1 : 0;
+  return call;
+}
+
 inline auto lower(const MatmulArgs& given, Views& view) {
   Call call(treadle_matmul_args_init, treadle_matmul_plan, treadle_matmul);
   call.args.a = view(given.a);
@@ -497,6 +521,10 @@ inline void merge_attention(const Context& context, const MergeAttentionArgs& ar
 }
 
 inline void rope(const Context& context, const RopeArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void cache_append(const Context& context, const CacheAppendArgs& args, Launch launch = {}) {
   detail::run(context, args, launch);
 }
 

@@ -265,6 +265,28 @@ Object rope(PyObject* const* arguments) {
   return call.finish<treadle_rope_plan, treadle_rope>(args, result);
 }
 
+Object cache_append(PyObject* const* arguments) {
+  const auto [k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, kernel] =
+      unpack<11>(arguments);
+  Call call("cache_append", kernel);
+  auto args = defaults(treadle_cache_append_args_init);
+  args.k = call.input(k, "k");
+  args.v = call.input(v, "v");
+  const Cache keys = call.cache(k_cache, "k_cache", Access::write);
+  const Cache values = call.cache(v_cache, "v_cache", Access::write);
+  args.k_cache = keys.values;
+  args.v_cache = values.values;
+  args.k_quantization = keys.quantization;
+  args.v_quantization = values.quantization;
+  args.slots = call.input(slots, "slots");
+  args.q = q == Py_None ? nullptr : call.written(q, "q");
+  args.cos = call.optional_input(cos, "cos");
+  args.sin = call.optional_input(sin, "sin");
+  args.positions = call.optional_input(positions, "positions");
+  args.interleaved = call.flag(interleaved, "interleaved") ? 1 : 0;
+  return call.finish<treadle_cache_append_plan, treadle_cache_append>(args, {nullptr, Py_None});
+}
+
 // ---- Hadamard ----------------------------------------------------------------------------------
 
 // In C, zero means what None does here.
@@ -360,6 +382,7 @@ PyMethodDef* operations() {
                                 method<gated, 7>("gated"),
                                 method<merge_attention, 6>("merge_attention"),
                                 method<rope, 7>("rope"),
+                                method<cache_append, 11>("cache_append"),
                                 {}};
   return table;
 }

@@ -13,6 +13,7 @@ from treadle._inspection import Device, Explanation, check, devices, explain, ke
 from treadle._operations import (
     attention,
     attention_probs,
+    cache_append,
     gated,
     glu,
     hadamard,
@@ -38,6 +39,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "attention_probs",
+    "cache_append",
     "check",
     "devices",
     "explain",

@@ -19,6 +19,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         "attention_probs",
         "merge_attention",
         "rope",
+        "cache_append",
         "matmul",
         "linear",
         "hadamard",

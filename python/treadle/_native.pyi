@@ -99,6 +99,20 @@ def rope(
     kernel: _Kernel,
     /,
 ) -> Any: ...
+def cache_append(
+    k: _Array,
+    v: _Array,
+    k_cache: _Array,
+    v_cache: _Array,
+    slots: _Array,
+    q: _Array,
+    cos: _Array,
+    sin: _Array,
+    positions: _Array,
+    interleaved: bool,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
 def attention_probs(
     q: _Array,
     k: _Array,

@@ -1,7 +1,7 @@
 """The operations. Each refuses the options that it lacks, and leaves all else to the C library.
 
-Every one takes `out=`, an array to write instead of a new one, and `kernel=`, a name from
-`treadle.kernels` to run instead of the best that serves the call.
+Every one takes `kernel=`, a name from `treadle.kernels` to run instead of the best that serves the
+call. Those that return an array take `out=`, one to write instead of a new one.
 """
 
 import sys
@@ -354,6 +354,33 @@ def rope(
     `positions` is int32, broadcasts to [B, S] and defaults to 0, 1, 2, ... `out` may be x itself.
     """
     return _eager(_native.rope)(x, cos, sin, positions, interleaved, out, kernel)
+
+
+def cache_append(
+    k: Array,
+    v: Array,
+    k_cache: Array | QuantizedKV,
+    v_cache: Array | QuantizedKV,
+    slots: Array,
+    *,
+    q: Array | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    positions: Array | None = None,
+    interleaved: bool = False,
+    kernel: str | None = None,
+) -> Any:
+    """Writes k and v, [B, S, Hk, D] or [S, Hk, D], to caches [pages, page_size, Hk, D].
+
+    `slots` is int32 or int64, [B, S] or [S], and holds page * page_size + row for each token. A
+    negative slot is skipped. A `QuantizedKV` is quantized on the way, and rotated if it says so.
+
+    Given `cos` and `sin`, k is turned on the way and `q` in place, as `rope` would with these
+    `positions`. Returns None.
+    """
+    return _eager(_native.cache_append)(
+        k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, kernel
+    )
 
 
 def merge_attention(

@@ -4,6 +4,7 @@
 
 #include "attention/kernels.h"
 #include "attention/probs/kernels.h"
+#include "cache/kernels.h"
 #include "core/context.h"
 #include "core/versioned.h"
 #include "cpu/device.h"
@@ -30,6 +31,7 @@ void for_each_table(const Visitor& visit) {
   using Names = std::initializer_list<std::string_view>;
   visit(Names{"attention"}, attention::kernels());
   visit(Names{"attention_probs"}, attention::probs::kernels());
+  visit(Names{"cache_append"}, cache::kernels());
   visit(Names{"glu", "gated"}, glu::kernels());
   visit(Names{"hadamard", "hadamard_pair"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());

@@ -79,7 +79,8 @@ void Context::check(void* stream) {
   require(fault != Fault::short_mask,
           "an attention call got a bias, mask or block_mask that is too short for a sequence, or "
           "attention_probs such an out");
-  require(fault != Fault::bad_positions, "a rope call got positions outside the rows of cos");
+  require(fault != Fault::bad_positions,
+          "a rope or cache_append call got positions outside the rows of cos");
   require(fault != Fault::bad_pages, "an attention call got a page_table entry outside the cache");
   require(fault != Fault::bad_slots, "a cache_append call got a slot past the end of the cache");
   require(fault == Fault::none,

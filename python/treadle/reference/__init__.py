@@ -10,6 +10,7 @@ tensors they compute on the tensors' device, which makes large GPU cases cheap.
 """
 
 from .accuracy import Expected
+from .appending import cache_append, read_slots
 from .arrays import dtype_name, float64, to_numpy
 from .caches import dequantize, quantize
 from .formulas import ACTIVATIONS, gated, glu, hadamard, linear, matmul, rope
@@ -22,6 +23,7 @@ __all__ = [
     "attention",
     "attention_probs",
     "attention_with_lse",
+    "cache_append",
     "dequantize",
     "dtype_name",
     "float64",
@@ -32,6 +34,7 @@ __all__ = [
     "matmul",
     "merge_attention",
     "quantize",
+    "read_slots",
     "rope",
     "to_numpy",
 ]

@@ -23,6 +23,7 @@ static_assert(offsetof(treadle_attention_args, align) == 84);
 static_assert(offsetof(treadle_attention_args, out_dtype) == 232);
 static_assert(offsetof(treadle_merge_attention_args, lse) == 48);
 static_assert(offsetof(treadle_rope_args, interleaved) == 56);
+static_assert(offsetof(treadle_cache_append_args, interleaved) == 120);
 static_assert(offsetof(treadle_matmul_args, out) == 40);
 static_assert(offsetof(treadle_linear_args, out) == 40);
 static_assert(offsetof(treadle_hadamard_args, scale) == 56);

@@ -174,6 +174,28 @@ TEST(CppApi, Rope) {
   EXPECT_THAT(x, is_near({-2, 1, -4, 3}));
 }
 
+TEST(CppApi, CacheAppend) {
+  const Context context;
+  constexpr uint16_t one = 0x3c00;  // in float16
+  const std::vector<uint16_t> ones(32, one);
+  const int64_t slot = 1;
+  std::vector<uint8_t> keys(32);
+  std::vector<uint16_t> scales(2), values(64);
+  cache_append(context, {.k = Tensor(ones.data(), float16, {1, 1, 32}),
+                         .v = Tensor(ones.data(), float16, {1, 1, 32}),
+                         .k_cache = Tensor(keys.data(), uint8, {1, 2, 1, 16}),
+                         .v_cache = Tensor(values.data(), float16, {1, 2, 1, 32}),
+                         .slots = Tensor(&slot, int64, {1}),
+                         .k_quantization = {.scales = Tensor(scales.data(), float16, {1, 2, 1, 1}),
+                                            .format = Format::int4,
+                                            .rotated = true}});
+  EXPECT_EQ(scales, (std::vector<uint16_t>{0, 0xb9a9}));  // sqrt(32) / -8
+  EXPECT_EQ(keys[16], 0x80);                              // the codes -8 and 0
+  EXPECT_EQ(keys[31], 0x88);
+  EXPECT_EQ(values[31], 0);
+  EXPECT_EQ(values[32], one);
+}
+
 TEST(CppApi, Hadamard) {
   const Context context;
   const Floats x{1, 2, 3, 4};

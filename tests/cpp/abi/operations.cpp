@@ -53,6 +53,13 @@ void bind_rope(treadle_rope_args& args, Operands& operands) {
   args.interleaved = 1;
 }
 
+void bind_cache_append(treadle_cache_append_args& args, Operands& operands) {
+  args.k = args.v = operands.in({1, side / 2, side});
+  args.k_cache = operands.out({1, 1, side / 2, side});
+  args.v_cache = operands.out({1, 1, side / 2, side}, elements / 2);
+  args.slots = operands.index_zero();
+}
+
 void bind_matmul(treadle_matmul_args& args, Operands& operands) {
   args.a = args.b = operands.in({side, side});
   args.out = operands.out({side, side});
@@ -102,11 +109,17 @@ float square(float input, int64_t /*index*/) { return input * input; }
            result)
 
 const std::vector<Operation>& operations() {
-  static const std::vector all{DESCRIBE(attention, mean),       DESCRIBE(attention_probs, uniform),
-                               DESCRIBE(merge_attention, mean), DESCRIBE(rope, turned),
-                               DESCRIBE(matmul, dot),           DESCRIBE(linear, dot),
-                               DESCRIBE(hadamard, impulses),    DESCRIBE(hadamard_pair, impulses),
-                               DESCRIBE(glu, square),           DESCRIBE(gated, square)};
+  static const std::vector all{DESCRIBE(attention, mean),
+                               DESCRIBE(attention_probs, uniform),
+                               DESCRIBE(merge_attention, mean),
+                               DESCRIBE(rope, turned),
+                               DESCRIBE(cache_append, mean),
+                               DESCRIBE(matmul, dot),
+                               DESCRIBE(linear, dot),
+                               DESCRIBE(hadamard, impulses),
+                               DESCRIBE(hadamard_pair, impulses),
+                               DESCRIBE(glu, square),
+                               DESCRIBE(gated, square)};
   return all;
 }
 

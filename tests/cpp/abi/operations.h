@@ -29,6 +29,7 @@ inline uint16_t bfloat16_bits(float exact) { return std::bit_cast<uint32_t>(exac
 
 inline Buffer input_of(float value) {
   Buffer buffer(2 * elements, bfloat16_bits(value));  // glu reads twice what it writes
+  buffer.insert(buffer.end(), 2, 0);                  // an int32 zero
   return buffer;
 }
 
@@ -45,6 +46,9 @@ class Operands {
 
   const treadle_tensor* in(const Sizes& shape, treadle_dtype dtype = bfloat16) {
     return view(input_, shape, dtype);
+  }
+  const treadle_tensor* index_zero() {
+    return view(input_ != nullptr ? input_ + 2 * elements : nullptr, {1}, int32);
   }
   const treadle_tensor* out(const Sizes& shape, int64_t start = 0) {
     return view(output_ != nullptr ? output_ + start : nullptr, shape);

@@ -1,0 +1,18 @@
+#include "cache/kernels.h"
+
+#include <initializer_list>
+
+namespace treadle::cache {
+
+KernelTable<Problem> kernels() {
+  static constexpr std::initializer_list<const Kernel<Problem>*> table{
+#ifdef TREADLE_WITH_CUDA
+      &cuda_dense,
+      &cuda_strided,
+#endif
+      TREADLE_CPU_ROWS(vector),
+  };
+  return table;
+}
+
+}  // namespace treadle::cache
