@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "attention/decode/rows.h"
 #include "attention/sm80/rows.h"
 #include "attention/sm90/rows.h"
 #include "cpu/kernel_rows.h"
@@ -13,6 +14,12 @@ TREADLE_DECLARE_CPU_ROWS(tiled)
 KernelTable<Problem> kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
+      &sm90::mixed_d64,
+      &sm90::mixed_d128,
+      &sm90::mixed_d256,
+      &decode::d64,
+      &decode::d128,
+      &decode::d256,
       &sm90::d32,
       &sm90::d64_tall,
       &sm90::d64,

@@ -173,6 +173,18 @@ struct Problem {
     return sequence;
   }
 
+  // Whether the sequences' lengths lie on the device.
+  TREADLE_HOST_DEVICE constexpr bool has_lengths() const {
+    return packed || q_lengths || kv_lengths || kv_starts;
+  }
+
+  // A packed batch's queries before its first offset, or else those after its last.
+  TREADLE_HOST_DEVICE constexpr Rows unclaimed_rows(bool before) const {
+    const int offset = queries.offset(before ? 0 : batch);
+    const int edge = offset < 0 ? 0 : offset > queries.rows ? queries.rows : offset;
+    return {before ? 0 : edge, before ? edge : queries.rows - edge};
+  }
+
   TREADLE_HOST_DEVICE float sink(int sequence, int head) const {
     return sinks ? sinks.value(sinks.index(sequence, head)) : -INFINITY;
   }

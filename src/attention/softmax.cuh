@@ -129,6 +129,11 @@ class Softmax {
     for (int row = 0; row < cuda::rows_per_lane; ++row) sums_[row] += sums[row];
   }
 
+  // A row's maximum and its sum of weights, for kernels that merge parts of it.
+  __device__ __forceinline__ float2 totals(int row) const {
+    return {maxima_[row], cuda::reduce_quad(sums_[row], [](float a, float b) { return a + b; })};
+  }
+
   // Gives the factors that normalise the rows' results, and their log-sum-exps. `sink` is one more
   // score in each sum, in natural units, or -inf.
   __device__ __forceinline__ void finish(float scale, float sink, RowValues& factors,
@@ -137,7 +142,7 @@ class Softmax {
     constexpr float log2e = std::numbers::log2e_v<float>;
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      const float sum = cuda::reduce_quad(sums_[row], [](float a, float b) { return a + b; });
+      const float sum = totals(row).y;
       factors[row] = sum == 0 ? 0 : __fdividef(1, sum);
       lse[row] = sum == 0 ? -INFINITY : fmaf(__log2f(sum), ln2, maxima_[row] * (scale * ln2));
     }

@@ -27,6 +27,26 @@ __device__ __forceinline__ void start_chunk_copy(uint32_t target, const void* so
 #endif
 }
 
+// The same for four bytes. Not for Turing.
+__device__ __forceinline__ void start_word_copy(uint32_t target, const void* source, bool absent) {
+  asm volatile(
+      "{ .reg .pred absent; setp.ne.u32 absent, %2, 0;\n"
+      "  cp.async.ca.shared.global [%0], [%1], 4, absent; }" ::"r"(target),
+      "l"(source), "r"(static_cast<uint32_t>(absent))
+      : "memory");
+}
+
+// Makes a group of the copies that this thread has started since the last. Not for Turing.
+__device__ __forceinline__ void close_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Returns once all but this thread's latest `pending` groups have arrived. Not for Turing.
+template <int pending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
 // Returns once this thread's copies have arrived.
 __device__ __forceinline__ void wait_for_own_copies() {
 #if __CUDA_ARCH__ >= 800

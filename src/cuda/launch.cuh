@@ -10,6 +10,10 @@ namespace treadle::cuda {
 inline constexpr int warp_size = 32;
 inline constexpr unsigned all_lanes = 0xffffffff;
 
+// Tells the compiler that all lanes hold this value, so that branches on it do not count as
+// divergent, and what follows from it can live in the uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
+
 // Loads a kernel now, since the driver would otherwise do so (and may synchronise) at its first
 // launch, and allows it `shared_bytes` of dynamic shared memory.
 template <class... Params>
@@ -28,13 +32,15 @@ struct Grid {
   // Lets the kernel start while the one before it on the stream is finishing. The kernel must then
   // call `wait_for_previous_kernel` before it touches global memory.
   bool starts_early = false;
+
+  unsigned layers = 1;  // the grid's second axis
 };
 
 template <class... Params, class... Args>
 void launch_kernel(void (*kernel)(Params...), const Grid& grid, const Launch& launch,
                    const Args&... args) {
   cudaLaunchAttribute attributes[2]{};
-  cudaLaunchConfig_t config{.gridDim = grid.blocks,
+  cudaLaunchConfig_t config{.gridDim = {grid.blocks, grid.layers},
                             .blockDim = grid.threads,
                             .dynamicSmemBytes = grid.shared_bytes,
                             .stream = stream_of(launch),

@@ -18,8 +18,8 @@ def test_explain_names_a_kernel_that_serves_and_runs_nothing(device):
     assert_untouched(out)
     assert list(explanation.refusals) == treadle.kernels("attention")
     serving = [name for name, refusal in explanation.refusals.items() if refusal is None]
-    # Tall tiles serve so short a call, but do not suit it.
-    assert explanation.kernel == next(name for name in serving if not name.endswith("_tall"))
+    # A GPU passes over the kernels that serve so short a call, but do not suit it.
+    assert explanation.kernel in (serving if device.is_gpu else serving[:1])
     assert set(serving) <= set(treadle.kernels("attention", device))
     assert str(explanation).splitlines()[0] == f"attention: {explanation.kernel}"
     assert len(str(explanation).splitlines()) == 1 + len(explanation.refusals)

@@ -112,7 +112,7 @@ def _gpu_attention() -> Iterator[Case]:
     for packed in _packed_batches():
         yield Case("gpu-packed", packed, quick=True)
     for cell in _grid(64, 128):
-        yield Case("gpu-sm80", cell, kernels="sm80_*", peer="FA2")
+        yield Case("gpu-sm80", cell, kernels="sm80_d[0-9]*", peer="FA2")
     for kind in (BlockSparse, Windowed, Softcapped):
         yield Case("gpu-flex", kind(2, 8192, 16, 128))
     yield Case("gpu-scores", Biased(2, 8192, 16, 128))

@@ -48,6 +48,8 @@ struct Arguments {
   Queue* queue;    // null if no block has more than one tile
   unsigned tiles;  // of a batch without slots
   Scales scales;
+  int box_rows;  // of k and v; with pages, the most that never straddle two
+  Fault* fault;
 };
 
 // Tells the other warps which tiles the scheduling thread took. It needs no barrier against

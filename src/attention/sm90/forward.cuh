@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <type_traits>
 
 #include "attention/sm90/general_steps.cuh"
@@ -35,28 +36,33 @@ __global__ void __launch_bounds__(Variant::shape.threads(), Variant::shape.block
   }
 }
 
-template <class Element, class Variant>
-void launch_forward(const Problem& problem, const Launch& launch) {
+// Leaves out the sequences with up to `left_out` queries, where lengths lie on the device.
+template <class Variant>
+void launch_forward(const Problem& problem, const Launch& launch, int left_out = 0) {
   constexpr Shape shape = Variant::shape;
   constexpr int panel = Shared<shape>::KeyTile::panel_columns;
   static_assert(panel == Shared<shape>::ValueTile::panel_columns);
   const int resident = launch.device().multiprocessors * shape.blocks_per_sm;
   const auto slots = static_cast<int>(Schedule::most_tiles(problem, shape.query_rows()));
   const int tiles = slots * problem.heads;
-  const bool needs_queue = Schedule::needs_slots(problem) || tiles > resident;
+  const bool needs_queue = problem.has_lengths() || tiles > resident;
+  const int box_rows = std::gcd(problem.page_table.page_size, shape.key_rows);
 
   const Tensors tensors(problem);
   const Arguments arguments{
       .q = RowMap::of(tensors.q, wgmma_rows, panel),
-      .k = RowMap::of(tensors.k, shape.key_rows, panel),
-      .v = RowMap::of(tensors.v, shape.key_rows, panel),
+      .k = RowMap::of(tensors.k, box_rows, panel),
+      .v = RowMap::of(tensors.v, box_rows, panel),
       .out = shape.staged_output ? RowMap::of(tensors.out, cuda::fragment_rows, panel) : RowMap{},
-      .schedule = {problem, shape.query_rows(), shape.key_rows, resident},
+      .schedule = {problem, shape.query_rows(), shape.key_rows, resident, left_out},
       .queue = needs_queue ? static_cast<Queue*>(launch.workspace) : nullptr,
       .tiles = static_cast<unsigned>(tiles),
-      .scales = Scales(problem)};
+      .scales = Scales(problem),
+      .box_rows = box_rows,
+      .fault = cuda::context_of(launch).fault_flag()};
   if (needs_queue) open_queue(arguments.queue, arguments.schedule, slots, launch);
-  cuda::launch_kernel(forward_kernel<Element, Variant>,
+  cuda::launch_kernel(problem.dtype == DType::float16 ? forward_kernel<cuda::Float16, Variant>
+                                                      : forward_kernel<cuda::BFloat16, Variant>,
                       {.blocks = static_cast<unsigned>(std::min(tiles, resident)),
                        .threads = shape.threads(),
                        .shared_bytes = sizeof(Shared<shape>),
@@ -88,14 +94,8 @@ constexpr Kernel<Problem> forward_row(const char* name) {
                 cuda::load_kernel(forward_kernel<cuda::Float16, Variant>, bytes);
                 cuda::load_kernel(forward_kernel<cuda::BFloat16, Variant>, bytes);
               },
-          .run =
-              [](const Problem& problem, const Launch& launch) {
-                if (problem.dtype == DType::float16) {
-                  launch_forward<cuda::Float16, Variant>(problem, launch);
-                } else {
-                  launch_forward<cuda::BFloat16, Variant>(problem, launch);
-                }
-              }};
+          .run = [](const Problem& problem,
+                    const Launch& launch) { launch_forward<Variant>(problem, launch); }};
 }
 
 }  // namespace treadle::attention::sm90

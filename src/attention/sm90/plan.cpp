@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "attention/decode/plan.h"
 #include "attention/options.h"
 #include "attention/sm90/queue.h"
 
@@ -21,7 +22,16 @@ RowMap::Tensor tensor_of(const Problem& problem, const View& view, int rows, int
           .row = {rows, view.row_stride},
           .head = {heads, view.head_stride},
           .channels = channels,
-          .ragged = Schedule::needs_slots(problem)};
+          .ragged = problem.has_lengths()};
+}
+
+RowMap::Tensor cache_of(const Problem& problem, const View& view, int channels) {
+  RowMap::Tensor tensor = tensor_of(problem, view, problem.keys.rows, problem.kv_heads, channels);
+  if (const PageTable& table = problem.page_table) {
+    tensor.batch.size = table.pages;
+    tensor.row.size = table.page_size;
+  }
+  return tensor;
 }
 
 const char* refuse_plain(const Problem& problem) {
@@ -31,10 +41,6 @@ const char* refuse_plain(const Problem& problem) {
 }
 
 const char* refuse_general(const Problem& problem) {
-  if (const char* reason = refuse_options(
-          problem, {Option::page_table, Option::quantized, Option::batch_invariant})) {
-    return reason;
-  }
   if (problem.out_dtype != problem.dtype && problem.out_dtype != DType::float32) {
     return "needs out_dtype to be q's or float32";
   }
@@ -46,18 +52,7 @@ const char* refuse_general(const Problem& problem) {
   return nullptr;
 }
 
-}  // namespace
-
-Tensors::Tensors(const Problem& problem)
-    : q(tensor_of(problem, problem.q, problem.queries.rows, problem.heads, problem.head_dim)),
-      k(tensor_of(problem, problem.k, problem.keys.rows, problem.kv_heads, problem.head_dim)),
-      v(tensor_of(problem, problem.v, problem.keys.rows, problem.kv_heads, problem.value_dim)),
-      out(tensor_of(problem, problem.out, problem.queries.rows, problem.heads, problem.value_dim)) {
-}
-
-const char* refuse(const Problem& problem, int head_dim, int value_dim, bool is_general) {
-  if (const char* reason = is_general ? refuse_general(problem) : refuse_plain(problem))
-    return reason;
+const char* refuse_tensors(const Problem& problem, int head_dim, int value_dim) {
   if (problem.dtype == DType::float32) return "needs float16 or bfloat16";
   if (problem.head_dim > head_dim || problem.value_dim > value_dim) {
     return "needs head sizes up to those in its name";
@@ -65,7 +60,9 @@ const char* refuse(const Problem& problem, int head_dim, int value_dim, bool is_
   if (problem.head_dim % channels_per_chunk != 0 || problem.value_dim % channels_per_chunk != 0) {
     return "needs head sizes that are multiples of 8";
   }
-  if (problem.keys.rows == 0) return "needs k to have a token";
+  if (problem.keys.rows == 0 || (problem.page_table && problem.page_table.pages == 0)) {
+    return "needs k to have a token";
+  }
   for (const View* view : {&problem.q, &problem.k, &problem.v, &problem.out}) {
     if (view->channel_stride != 1) return "needs a dense last axis";
   }
@@ -78,6 +75,46 @@ const char* refuse(const Problem& problem, int head_dim, int value_dim, bool is_
     return "needs fewer than 2^31 tiles of 64 queries";
   }
   return nullptr;
+}
+
+}  // namespace
+
+Tensors::Tensors(const Problem& problem)
+    : q(tensor_of(problem, problem.q, problem.queries.rows, problem.heads, problem.head_dim)),
+      k(cache_of(problem, problem.k, problem.head_dim)),
+      v(cache_of(problem, problem.v, problem.value_dim)),
+      out(tensor_of(problem, problem.out, problem.queries.rows, problem.heads, problem.value_dim)) {
+}
+
+const char* refuse(const Problem& problem, int head_dim, int value_dim, bool is_general) {
+  if (const char* reason = refuse_options(
+          problem, {Option::page_table, Option::quantized, Option::batch_invariant})) {
+    return reason;
+  }
+  if (const char* reason = is_general ? refuse_general(problem) : refuse_plain(problem)) {
+    return reason;
+  }
+  return refuse_tensors(problem, head_dim, value_dim);
+}
+
+const char* refuse_mixed(const Problem& problem, const Device& device, int head_dim) {
+  if (const char* reason = refuse_options(problem, {Option::quantized})) return reason;
+  if (problem.page_table && problem.kv_starts)
+    return "does not take page_table together with kv_starts";
+  if (const char* reason = refuse_general(problem)) return reason;
+  if (const char* reason = refuse_tensors(problem, head_dim, head_dim)) return reason;
+  return decode::refuse(problem, device, {head_dim});
+}
+
+bool mixing_pays(const Problem& problem) {
+  if (problem.queries.rows <= decode::few_queries) return false;
+  if (problem.page_table || problem.batch_invariant) return true;
+
+  // Keys far outnumber queries only where many of them come from earlier steps.
+  const int64_t sequences = problem.batch;
+  return problem.packed && problem.keys.rows / 4 >= problem.queries.rows &&
+         problem.keys.rows > decode::few_keys * sequences &&
+         problem.queries.rows <= 128 * sequences;
 }
 
 bool tall_tiles_pay(const Problem& problem, const Device& device, int consumers) {
@@ -96,7 +133,7 @@ bool tall_tiles_pay(const Problem& problem, const Device& device, int consumers)
 
 size_t workspace_bytes(const Problem& problem, const Device& device) {
   const int64_t slots = Schedule::most_tiles(problem, consumer_rows);
-  if (Schedule::needs_slots(problem)) return Queue::bytes(slots);
+  if (problem.has_lengths()) return Queue::bytes(slots);
   return slots * problem.heads > device.multiprocessors ? Queue::bytes(0) : 0;
 }
 

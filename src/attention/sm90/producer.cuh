@@ -1,6 +1,6 @@
 // The warpgroup that chooses tiles and loads them. Keys, values and queries each have a warp of
 // their own, so that none waits for another's buffer. One lane of each runs in a plain kernel; in a
-// general one all do, to read the block mask together.
+// general one all do, to read the block mask and the page table together.
 #pragma once
 
 #include "attention/sm90/block.cuh"
@@ -22,8 +22,6 @@ class Producer {
 
  private:
   using QueryTile = typename Shared<shape>::QueryTile;
-  using KeyTile = typename Shared<shape>::KeyTile;
-  using ValueTile = typename Shared<shape>::ValueTile;
 
   __device__ __forceinline__ static bool is_leader() { return !shape.general || elect_one(); }
 
@@ -41,13 +39,7 @@ class Producer {
       write(schedule.tile(index, Queue::slots(queue)));
       post(count_steps(tile));
       for_each_step(tile, [&](KeyStep step) {
-        if (is_leader()) {
-          shared_.key_pipeline.wait_until_free(at);
-          if (shape.general) shared_.key_steps[at.stage()] = step;
-          load(shared_.keys[at.stage()], arguments_.k, tile, step,
-               shared_.key_pipeline.expect(at, sizeof(KeyTile)));
-        }
-        at.advance();
+        send(shared_.keys, shared_.key_pipeline, at, arguments_.k, tile, step, shared_.key_steps);
       });
     }
     write(Tile{});
@@ -87,12 +79,7 @@ class Producer {
       const Tile& tile = shared_.mailbox.receive(mail_);
       if (tile.steps == 0) return;
       for_each_step(tile, [&](KeyStep step) {
-        if (is_leader()) {
-          shared_.value_pipeline.wait_until_free(at);
-          load(shared_.values[at.stage()], arguments_.v, tile, step,
-               shared_.value_pipeline.expect(at, sizeof(ValueTile)));
-        }
-        at.advance();
+        send(shared_.values, shared_.value_pipeline, at, arguments_.v, tile, step);
       });
       if (shape.general) __syncwarp();
     }
@@ -116,17 +103,58 @@ class Producer {
       for (int consumer = 0; consumer < shape.consumers; ++consumer) {
         auto& pipeline = shared_.query_pipelines[consumer];
         pipeline.wait_until_free(at);
+        pipeline.expect(at, sizeof(QueryTile));
         start_load(shared_.queries[consumer][at.stage()], arguments_.q, box(consumer),
-                   pipeline.expect(at, sizeof(QueryTile)), Reuse::none);
+                   pipeline.arrivals(at), Reuse::none);
       }
     }
   }
 
+  // Loads a step's keys or values into the next stage of their ring. A general kernel also leaves a
+  // note of the step in `notes`, if there are any.
   template <class Buffer>
-  __device__ __forceinline__ static void load(Buffer& buffer, const RowMap& map, const Tile& tile,
-                                              KeyStep step, Barrier& done) {
-    start_load(buffer, map,
-               box_of(tile.batch, tile.kv_head, tile.keys, step.offset(), shape.key_rows), done);
+  __device__ __forceinline__ void send(Buffer* ring, Pipeline<shape.stages>& pipeline,
+                                       Cursor<shape.stages>& at, const RowMap& map,
+                                       const Tile& tile, KeyStep step, KeyStep* notes = nullptr) {
+    Buffer& buffer = ring[at.stage()];
+    const bool is_paged = shape.general && arguments_.schedule.problem().page_table;
+    int row = lane_index() * arguments_.box_rows;
+    Box box{};
+    if (is_paged) box = paged_box(tile, step, row);
+    if (is_leader()) {
+      pipeline.wait_until_free(at);
+      if (shape.general && notes != nullptr) notes[at.stage()] = step;
+      pipeline.expect(at, sizeof(Buffer));
+      if (!is_paged) {
+        start_load(buffer, map,
+                   box_of(tile.batch, tile.kv_head, tile.keys, step.offset(), shape.key_rows),
+                   pipeline.arrivals(at));
+      }
+    }
+    if (is_paged) {
+      __syncwarp();
+#pragma unroll 1
+      while (row < shape.key_rows) {
+        start_load(buffer, map, box, pipeline.arrivals(at), Reuse::normal, row);
+        row += cuda::warp_size * arguments_.box_rows;
+        box = paged_box(tile, step, row);
+      }
+      __syncwarp();
+    }
+    at.advance();
+  }
+
+  // The keys from a step's `row` on, as far as a box goes. It is empty past the last.
+  __device__ __forceinline__ Box paged_box(const Tile& tile, KeyStep step, int row) const {
+    const PageTable& table = arguments_.schedule.problem().page_table;
+    const int count = min(tile.keys.count - step.offset() - row, arguments_.box_rows);
+    if (row >= shape.key_rows || count <= 0) return {};
+    const unsigned key = tile.first_key + step.offset() + row;
+    const int page = table.page(tile.batch, key / table.page_size);
+    if (table.holds(page))
+      return {page, tile.kv_head, static_cast<int>(key % table.page_size), count};
+    *arguments_.fault = Fault::bad_pages;
+    return {};
   }
 
   __device__ __forceinline__ const BlockMask& block_mask() const {

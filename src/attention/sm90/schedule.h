@@ -83,11 +83,8 @@ struct Entry {
       padding = Span::empty(end, end + own.padding, index);
       fault = own.fault;
     } else if (index < count(problem)) {
-      const int rows = problem.queries.rows;
-      const bool is_before = index == problem.batch;
-      const int offset = problem.queries.offset(is_before ? 0 : problem.batch);
-      const int edge = offset < 0 ? 0 : offset > rows ? rows : offset;
-      padding = Span::empty(is_before ? 0 : edge, is_before ? edge : rows, 0);
+      const Rows rows = problem.unclaimed_rows(index == problem.batch);
+      padding = Span::empty(rows.first, rows.first + rows.count, 0);
     }
   }
 
@@ -102,19 +99,18 @@ struct Entry {
 // all blocks finish together.
 class Schedule {
  public:
-  // `blocks` is how many run at once.
-  constexpr Schedule(const Problem& problem, int tile_rows, int key_rows, int blocks)
+  // `blocks` is how many run at once. With slots, sequences of up to `left_out` queries get no
+  // tiles.
+  constexpr Schedule(const Problem& problem, int tile_rows, int key_rows, int blocks,
+                     int left_out = 0)
       : problem_(problem),
-        has_slots_(needs_slots(problem)),
+        has_slots_(problem.has_lengths()),
         tile_rows_(tile_rows),
-        key_alignment_(key_alignment(problem.scores, key_rows)),
+        key_alignment_(key_alignment(problem, key_rows)),
         closing_tiles_(closing_rounds * blocks),
-        group_size_(problem.group_size()) {
+        group_size_(problem.group_size()),
+        left_out_(has_slots_ ? left_out : 0) {
     if (!has_slots_) dense_ = Span::of(problem.sequence(0), 0);
-  }
-
-  static constexpr bool needs_slots(const Problem& problem) {
-    return problem.packed || problem.q_lengths || problem.kv_lengths || problem.kv_starts;
   }
 
   // The tiles of one head: exact without slots, and otherwise enough for valid offsets.
@@ -128,7 +124,8 @@ class Schedule {
   TREADLE_HOST_DEVICE constexpr bool has_slots() const { return has_slots_; }
 
   TREADLE_HOST_DEVICE constexpr unsigned tiles_of(const Span& span) const {
-    return ceil_div(static_cast<unsigned>(span.queries.count), tile_rows_);
+    if (span.is_sequence && span.queries.count <= left_out_) return 0;
+    return all_tiles_of(span);
   }
 
   // All but its `steps` and `slope`. Without slots, the batch counts as one span with the heads of
@@ -136,7 +133,7 @@ class Schedule {
   TREADLE_HOST_DEVICE Tile tile(unsigned index, const Span* slots) const {
     const Span span = has_slots_ ? Span(slots[index / problem_.heads]) : dense_;
     const unsigned heads = problem_.heads * (has_slots_ ? 1 : problem_.batch);
-    const Place place = place_of(index - span.first_slot * heads, heads, tiles_of(span));
+    const Place place = place_of(index - span.first_slot * heads, heads, all_tiles_of(span));
 
     // Tiles are counted off from the end in whole consumers, so that the one with idle consumers is
     // the first, which has the fewest keys.
@@ -164,10 +161,11 @@ class Schedule {
   // Tiles average half of the longest, so two rounds of them outlast one that began just before.
   static constexpr int closing_rounds = 2;
 
-  // A power of two, at which tiles of keys match blocks, dropout's spans and wide loads. Otherwise
-  // they start exactly at the window, so that every query finds a maximum in its first.
-  static constexpr int key_alignment(const ScoreOptions& options, int key_rows) {
-    if (options.block_mask) return key_rows;
+  // A power of two, at which tiles of keys match blocks, pages, dropout's spans and wide loads.
+  // Otherwise they start exactly at the window, so that every query finds a maximum in its first.
+  static constexpr int key_alignment(const Problem& problem, int key_rows) {
+    const ScoreOptions& options = problem.scores;
+    if (options.block_mask || problem.page_table || problem.batch_invariant) return key_rows;
     return options.dropout || options.bias || options.mask ? Dropout::span : 1;
   }
 
@@ -175,6 +173,10 @@ class Schedule {
     unsigned head;
     unsigned from_end;
   };
+
+  TREADLE_HOST_DEVICE constexpr unsigned all_tiles_of(const Span& span) const {
+    return ceil_div(static_cast<unsigned>(span.queries.count), tile_rows_);
+  }
 
   TREADLE_HOST_DEVICE constexpr Place place_of(unsigned index, unsigned heads,
                                                unsigned tiles) const {
@@ -192,6 +194,7 @@ class Schedule {
   int key_alignment_;
   unsigned closing_tiles_;
   unsigned group_size_;
+  int left_out_;
 };
 
 }  // namespace treadle::attention::sm90

@@ -73,12 +73,13 @@ class Pipeline {
     empty_[at.stage()].wait(at.lap_parity() ^ 1);
   }
 
-  // For a free stage: returns the barrier that copies of `bytes` must signal. Readers then see this
-  // thread's earlier writes too.
-  __device__ __forceinline__ Barrier& expect(Cursor<stages> at, uint32_t bytes) {
+  // Announces copies of `bytes` to a free stage. Readers then see this thread's earlier writes too.
+  __device__ __forceinline__ void expect(Cursor<stages> at, uint32_t bytes) {
     full_[at.stage()].arrive_expecting(bytes);
-    return full_[at.stage()];
   }
+
+  // The barrier that those copies must signal.
+  __device__ __forceinline__ Barrier& arrivals(Cursor<stages> at) { return full_[at.stage()]; }
 
   __device__ __forceinline__ void wait(Cursor<stages> at) {
     full_[at.stage()].wait(at.lap_parity());

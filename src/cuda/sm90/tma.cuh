@@ -18,17 +18,18 @@ __device__ __forceinline__ void prefetch_map(const RowMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Fills the whole tile, and signals sizeof(Tile) bytes to `done`.
+// Fills as many of the tile's rows as the map's box has, and signals their bytes to `done`. The
+// swizzle follows the address, so `first_row` may be any.
 template <class Tile>
 __device__ __forceinline__ void start_load(Tile& tile, const RowMap& map, Box box, Barrier& done,
-                                           Reuse reuse = Reuse::normal) {
+                                           Reuse reuse = Reuse::normal, int first_row = 0) {
+  const uint32_t target = shared_address(&tile) + first_row * Tile::row_bytes;
 #pragma unroll
   for (int column = 0; column < Tile::columns; column += Tile::panel_columns) {
     const auto at = map.coordinates(box, column);
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(&tile) +
-                                                             Tile::offset(0, column)),
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(target + Tile::offset(0, column)),
         "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
         "r"(shared_address(&done)), "l"(uint64_t(reuse))
         : "memory");

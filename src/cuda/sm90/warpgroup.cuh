@@ -10,9 +10,7 @@ namespace treadle::cuda::sm90 {
 inline constexpr int warps_per_group = 4;
 inline constexpr int warpgroup_size = warps_per_group * warp_size;
 
-// Tells the compiler that all lanes hold this value, so that what follows from it can live in the
-// uniform registers, which is where wgmma and TMA take their operands from.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
+using cuda::uniform;  // wgmma and TMA take their operands from uniform registers
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % warp_size); }
 

@@ -1,0 +1,214 @@
+// Divides a batch's keys among the blocks of a decoding kernel, from lengths that only they can
+// read.
+//
+// A job is a tile of one KV head's rows, where row r is query r / group of head r % group in its
+// group. A step is a job's tile of keys. All steps of all jobs form one line, and each block takes
+// an equal stretch of it. Where a job is cut, its parts are kept in the workspace and then merged.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "attention/problem.h"
+
+namespace treadle::attention::decode {
+
+inline constexpr int tile_rows = 64;
+
+// A sequence with more queries than this is a prefill, which has work enough without splits.
+inline constexpr int few_queries = 16;
+
+// Some rows of one KV head's group.
+struct GroupRows {
+  int batch = 0;
+  int kv_head = 0;
+  int first_query_row = 0;  // where the sequence begins in q and out
+  int first = 0;
+  int count = 0;
+};
+
+// Rows whose keys were cut. Part p of row r is the workspace's row `first + p * rows.count + r`.
+struct Seam {
+  GroupRows rows;
+  int parts = 0;  // below 2 if there is nothing to merge
+  int64_t first = 0;
+};
+
+// The steps of one job that one block takes.
+struct Segment {
+  GroupRows rows;
+  int first_key_row = 0;  // where the sequence begins in k and v, if they have no pages
+  int key_begin = 0;      // perhaps not before `key_end`
+  int key_end = 0;
+  Band band;
+  int diagonal = 0;
+  int64_t part = -1;  // its first row in the workspace, or -1 if it is the whole job
+};
+
+class Division {
+ public:
+  // The shape of one sequence's work.
+  struct Extent {
+    int first_key = 0;
+    int steps = 1;        // of each job
+    int row_tiles = 0;    // for each KV head
+    int piece_steps = 1;  // between fixed cuts
+  };
+
+  // Leaves out the sequences with more than `most_queries`.
+  constexpr Division(const Problem& problem, int key_rows, int most_queries)
+      : problem_(problem),
+        key_rows_(key_rows),
+        most_queries_(most_queries),
+        group_size_(problem.group_size()),
+        parts_per_head_(std::min(most_parts, pieces_of(ceil_div(problem.keys.rows, key_rows)) *
+                                                 std::min(problem.queries.rows, few_queries))) {}
+
+  TREADLE_HOST_DEVICE constexpr const Problem& problem() const { return problem_; }
+  TREADLE_HOST_DEVICE constexpr int group_size() const { return group_size_; }
+
+  // Whether jobs are cut at places that follow from their own lengths, and not where blocks meet. A
+  // piece then goes whole to the block in whose stretch it begins.
+  TREADLE_HOST_DEVICE constexpr bool has_fixed_cuts() const {
+    return problem_.splits != 0 || problem_.batch_invariant;
+  }
+
+  // The most rows that a job has.
+  TREADLE_HOST_DEVICE constexpr int most_rows() const {
+    const int queries = std::min(problem_.queries.rows, most_queries_);
+    return static_cast<int>(std::min(int64_t{queries} * group_size_, int64_t{tile_rows}));
+  }
+
+  // The rows of parts that the workspace must hold.
+  constexpr int64_t part_rows(int blocks) const {
+    if (!has_fixed_cuts()) return int64_t{2} * blocks * most_rows();
+    return int64_t{problem_.batch} * problem_.heads * parts_per_head_;
+  }
+
+  TREADLE_HOST_DEVICE constexpr Extent extent(const Sequence& sequence) const {
+    const int queries = sequence.queries.count;
+    if (queries == 0 || queries > most_queries_) return {};
+    const int first_key = sequence.band.key_begin(0);
+    const unsigned keys = sequence.band.key_end(queries - 1) - first_key;
+    const auto steps = static_cast<int>(ceil_div(std::max(keys, 1U), key_rows_));
+    const int pieces = queries > few_queries ? 1 : std::min(pieces_of(steps), most_parts / queries);
+    return {first_key, steps, ceil_div(queries * group_size_, tile_rows), ceil_div(steps, pieces)};
+  }
+
+  TREADLE_HOST_DEVICE constexpr int64_t steps_of(const Extent& extent) const {
+    return int64_t{extent.steps} * extent.row_tiles * problem_.kv_heads;
+  }
+
+  TREADLE_HOST_DEVICE constexpr int64_t steps_of(int batch) const {
+    return steps_of(extent(problem_.sequence(batch)));
+  }
+
+  // With fixed cuts, a seam has all of a KV head's rows.
+  TREADLE_HOST_DEVICE constexpr Seam fixed_seam(const Sequence& sequence, int batch,
+                                                int kv_head) const {
+    const Extent own = extent(sequence);
+    const int64_t heads_before = int64_t{batch} * problem_.heads + int64_t{kv_head} * group_size_;
+    return {{batch, kv_head, sequence.queries.first, 0, sequence.queries.count * group_size_},
+            ceil_div(own.steps, own.piece_steps),
+            heads_before * parts_per_head_};
+  }
+
+  TREADLE_HOST_DEVICE constexpr Segment segment(const Sequence& sequence, const Extent& extent,
+                                                int batch, int64_t job, int first_step,
+                                                int end_step) const {
+    // Early and late tiles alternate, since under a causal mask they are short and long.
+    const auto turn = static_cast<int>(job % extent.row_tiles);
+    const int first = (turn % 2 == 0 ? turn / 2 : extent.row_tiles - 1 - turn / 2) * tile_rows;
+    const int count = std::min(sequence.queries.count * group_size_ - first, int{tile_rows});
+    const unsigned unseen = sequence.band.key_begin(first / group_size_) - extent.first_key;
+    const int begin_step = std::max(first_step, static_cast<int>(unseen / key_rows_));
+    return {.rows = {batch, static_cast<int>(job / extent.row_tiles), sequence.queries.first, first,
+                     count},
+            .first_key_row = sequence.keys.first,
+            .key_begin = extent.first_key + begin_step * static_cast<int>(key_rows_),
+            .key_end = std::min(extent.first_key + end_step * static_cast<int>(key_rows_),
+                                sequence.band.key_end((first + count - 1) / group_size_)),
+            .band = sequence.band,
+            .diagonal = sequence.diagonal};
+  }
+
+ private:
+  static constexpr int most_parts = 128;  // of one head's queries together
+
+  // Twice the square root or so: enough pieces to spread one sequence over a GPU, and yet long
+  // enough for a large batch not to notice.
+  TREADLE_HOST_DEVICE constexpr int pieces_of(int steps) const {
+    int pieces = problem_.splits;
+    if (pieces == 0) {
+      for (pieces = 2; pieces < 32 && pieces * pieces / 4 < steps;) pieces *= 2;
+    }
+    return std::max(std::min(pieces, steps), 1);
+  }
+
+  Problem problem_;
+  unsigned key_rows_;
+  int most_queries_;
+  int group_size_;
+  int parts_per_head_;
+};
+
+// One block's stretch of the line of steps.
+struct Stretch {
+  int block = 0;
+  int64_t length = 0;  // of every block's, but for the last
+  int64_t at = 0;
+  int64_t end = 0;
+  int batch = 0;            // a sequence that does not begin after `at`
+  int64_t batch_begin = 0;  // where it does
+
+  // Leaves `batch` at the first sequence.
+  TREADLE_HOST_DEVICE static constexpr Stretch of(int block, int blocks, int64_t steps) {
+    const int64_t length = ceil_div(steps, blocks);
+    return {block, length, block * length, std::min((block + 1) * length, steps), 0, 0};
+  }
+
+  // False once there is none. Sets `seam` if the segment is the first part of a job that is cut
+  // where this block ends.
+  TREADLE_HOST_DEVICE constexpr bool next(const Division& division, Segment& segment, Seam& seam) {
+    while (at < end) {
+      const Sequence sequence = division.problem().sequence(batch);
+      const Division::Extent extent = division.extent(sequence);
+      if (at - batch_begin >= division.steps_of(extent)) {
+        batch_begin += division.steps_of(extent);
+        ++batch;
+        continue;
+      }
+
+      const int64_t job = (at - batch_begin) / extent.steps;
+      const int64_t job_begin = batch_begin + job * extent.steps;
+      const auto step = static_cast<int>(at - job_begin);
+      const int piece = step / extent.piece_steps;
+      const bool is_fixed = division.has_fixed_cuts();
+      const int64_t cut = is_fixed ? int64_t{piece + 1} * extent.piece_steps : end - job_begin;
+      const auto end_step = static_cast<int>(std::min<int64_t>(cut, extent.steps));
+      at = job_begin + end_step;
+      if (is_fixed && step != piece * extent.piece_steps) continue;  // an earlier block's piece
+
+      segment = division.segment(sequence, extent, batch, job, step, end_step);
+      if (end_step - step == extent.steps) return true;
+      if (is_fixed) {
+        const Seam whole = division.fixed_seam(sequence, batch, segment.rows.kv_head);
+        segment.part = whole.first + int64_t{piece} * whole.rows.count + segment.rows.first;
+        return true;
+      }
+
+      // A job's parts outnumber its later blocks by one, so twice its first block is a free place.
+      const auto opener = static_cast<int>(job_begin / length);
+      const int64_t first = int64_t{2} * opener * division.most_rows();
+      segment.part = first + int64_t{block - opener} * segment.rows.count;
+      if (opener == block) {
+        seam = {segment.rows, static_cast<int>((job_begin + extent.steps - 1) / length) - block + 1,
+                first};
+      }
+      return true;
+    }
+    return false;
+  }
+};
+
+}  // namespace treadle::attention::decode

@@ -1,0 +1,81 @@
+#include <algorithm>
+#include <cfloat>
+#include <numbers>
+
+#include "attention/decode/block.cuh"
+#include "attention/decode/merge.cuh"
+#include "attention/decode/rows.h"
+
+namespace treadle::attention::decode {
+namespace {
+
+template <int head_dim>
+void prepare() {
+  constexpr Shape shape{head_dim};
+  if (cuda::code_version() < 80) return;
+  cuda::load_kernel(decode_kernel<head_dim>, stages * 2 * shape.key_rows() * head_dim * 2);
+  cuda::load_kernel(merge_kernel<head_dim>);
+}
+
+template <int head_dim>
+void run(const Problem& problem, const Launch& launch, int most_queries) {
+  constexpr Shape shape{head_dim};
+  constexpr int most_merging_blocks = 8;  // for a seam
+
+  // The softmax multiplies last, and so keeps huge scores exact, unless options need them scaled.
+  const bool scales_last = !problem.scores.any() && problem.scale >= FLT_MIN;
+  auto* const workspace = static_cast<unsigned char*>(launch.workspace);
+  const Arguments arguments{
+      .division = {problem, shape.key_rows(), most_queries},
+      .plan = {problem, launch.device(), shape},
+      .parts = {reinterpret_cast<Seam*>(workspace),
+                reinterpret_cast<float*>(workspace + Parts::seam_bytes(launch.device()))},
+      .score_scale = scales_last ? 1 : problem.scale,
+      .softmax_scale = static_cast<float>((scales_last ? problem.scale : 1) * std::numbers::log2e),
+      .has_options = problem.scores.any(),
+      .fault = cuda::context_of(launch).fault_flag()};
+
+  const auto blocks = static_cast<unsigned>(arguments.plan.blocks);
+  cuda::launch_kernel(decode_kernel<head_dim>,
+                      {.blocks = blocks,
+                       .threads = threads,
+                       .shared_bytes = arguments.plan.shared_bytes,
+                       .starts_early = true},
+                      launch, arguments);
+
+  const Division& division = arguments.division;
+  const unsigned seams =
+      division.has_fixed_cuts() ? std::max(problem.batch * problem.kv_heads, 1) : blocks;
+  const unsigned layers = std::min(division.most_rows(), most_merging_blocks);
+  cuda::launch_kernel(merge_kernel<head_dim>,
+                      {.blocks = seams, .threads = threads, .starts_early = true, .layers = layers},
+                      launch, arguments);
+}
+
+template <int head_dim>
+constexpr Kernel<Problem> row(const char* name) {
+  return {
+      .name = name,
+      .target = Target::cuda,
+      .refuse = [](const Problem& problem,
+                   const Device& device) { return refuse(problem, device, {head_dim}); },
+      .suits = [](const Problem& problem, const Device&) { return suits(problem); },
+      .workspace = [](const Problem& problem,
+                      const Device& device) { return Parts::bytes(problem, device, {head_dim}); },
+      .prepare = prepare<head_dim>,
+      .run = [](const Problem& problem,
+                const Launch& launch) { run<head_dim>(problem, launch, max_count); }};
+}
+
+}  // namespace
+
+constinit const Kernel<Problem> d64 = row<64>("sm80_decode_d64");
+constinit const Kernel<Problem> d128 = row<128>("sm80_decode_d128");
+constinit const Kernel<Problem> d256 = row<256>("sm80_decode_d256");
+
+void run_short_sequences(const Problem& problem, const Launch& launch, Shape shape) {
+  const auto chosen = shape.head_dim == 64 ? run<64> : shape.head_dim == 128 ? run<128> : run<256>;
+  chosen(problem, launch, few_queries);
+}
+
+}  // namespace treadle::attention::decode

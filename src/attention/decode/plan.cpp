@@ -1,0 +1,108 @@
+#include "attention/decode/plan.h"
+
+#include <algorithm>
+
+namespace treadle::attention::decode {
+namespace {
+
+constexpr int chunk_bytes = 16;
+constexpr int most_blocks_per_sm = Shape{0}.most_blocks_per_sm();
+
+Encoding encoding_of(const Problem& problem, CacheFormat format) {
+  switch (format) {
+    case CacheFormat::int8: return Encoding::int8;
+    case CacheFormat::int4: return Encoding::int4;
+    case CacheFormat::fp8: return Encoding::fp8;
+    default: return problem.dtype == DType::float16 ? Encoding::float16 : Encoding::bfloat16;
+  }
+}
+
+// Whether every row is dense and made of whole, aligned words.
+bool is_in_words(const View& view, int element_bytes, int elements, int word_bytes) {
+  const int64_t steps = view.batch_stride | view.row_stride | view.head_stride | elements;
+  return view.channel_stride == 1 && steps % (word_bytes / element_bytes) == 0 &&
+         reinterpret_cast<uintptr_t>(view.data) % word_bytes == 0;
+}
+
+bool is_in_chunks(const View& view, const Quantization& storage, int channels) {
+  return storage ? is_in_words(view, 1, channels * bits_of(storage.format) / 8, chunk_bytes)
+                 : is_in_words(view, 2, channels, chunk_bytes);
+}
+
+Side side_of(const Problem& problem, const View& view, const Quantization& storage, int channels) {
+  const int64_t size = storage ? 1 : 2;
+  const int groups = channels / cache_group;
+  return {.bytes = {view.data, size * view.batch_stride, size * view.row_stride,
+                    size * view.head_stride, 1},
+          .storage = storage,
+          .encoding = encoding_of(problem, storage.format),
+          .chunks = channels * bits_of(storage.format) / 8 / chunk_bytes,
+          .groups = groups,
+          .scales_in_words = storage.has_groups && is_in_words(storage.scales, 2, groups, 4)};
+}
+
+int shared_bytes_per_sm(const Device& device) {
+  if (device.compute_capability == 80) return 164 << 10;
+  return device.compute_capability / 10 == 9 || device.compute_capability / 10 == 10 ? 228 << 10
+                                                                                     : 100 << 10;
+}
+
+}  // namespace
+
+Plan::Plan(const Problem& problem, const Device& device, Shape shape)
+    : sides{side_of(problem, problem.k, problem.k_storage, problem.head_dim),
+            side_of(problem, problem.v, problem.v_storage, problem.value_dim)} {
+  for (Side& side : sides) {
+    side.tile_offset = stage_bytes;
+    side.scale_offset =
+        side.tile_offset + shape.key_rows() * shape.head_dim * bits_of(side.encoding) / 8;
+    stage_bytes = side.scale_offset + (side.storage ? 2 * shape.key_rows() * shape.groups() : 0);
+  }
+  const uint32_t result_bytes = 4 * tile_rows * shape.result_pitch();
+  shared_bytes = std::max(stages * stage_bytes, result_bytes);
+
+  constexpr int overhead = 2 << 10;  // the system's, and the kernel's own variables
+  const int fitting = shared_bytes_per_sm(device) / static_cast<int>(shared_bytes + overhead);
+  blocks = device.multiprocessors * std::clamp(fitting, 1, shape.most_blocks_per_sm());
+}
+
+size_t Parts::seam_bytes(const Device& device) {
+  return round_up(sizeof(Seam) * most_blocks_per_sm * device.multiprocessors, 256U);
+}
+
+size_t Parts::bytes(const Problem& problem, const Device& device, Shape shape) {
+  const Division division(problem, shape.key_rows(), max_count);
+  const int64_t rows = division.part_rows(shape.most_blocks_per_sm() * device.multiprocessors);
+  return seam_bytes(device) +
+         rows * pitch(std::min(problem.value_dim, shape.head_dim)) * sizeof(float);
+}
+
+const char* refuse(const Problem& problem, const Device& device, Shape shape) {
+  if (problem.dtype == DType::float32) return "needs float16 or bfloat16";
+  if (std::max(problem.head_dim, problem.value_dim) > shape.head_dim) {
+    return "needs head sizes up to those in its name";
+  }
+  if (device.code_version < 80) return "needs code for sm_80 or later";
+  if (!is_in_words(problem.q, 2, problem.head_dim, 4) ||
+      !is_in_chunks(problem.k, problem.k_storage, problem.head_dim) ||
+      !is_in_chunks(problem.v, problem.v_storage, problem.value_dim)) {
+    return "needs dense rows of whole, aligned 16-byte chunks in k and v, and 4-byte words in q";
+  }
+  if (problem.kv_heads == 0) return nullptr;
+  if (int64_t{problem.queries.rows} * problem.group_size() > max_count ||
+      int64_t{problem.batch} * problem.kv_heads > max_count) {
+    return "needs fewer than 2^30 queries for each KV head, and KV heads in the batch";
+  }
+  return nullptr;
+}
+
+bool suits(const Problem& problem) {
+  if (problem.page_table || problem.k_storage || problem.v_storage || problem.batch_invariant) {
+    return true;
+  }
+  const int64_t sequences = problem.packed ? problem.batch : 1;
+  return problem.queries.rows <= few_queries * sequences &&
+         problem.keys.rows > few_keys * sequences;
+}
+
+}  // namespace treadle::attention::decode
