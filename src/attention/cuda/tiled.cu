@@ -1,6 +1,7 @@
 // Attention on any GPU, for any dtype, head size, strides and options. A block takes a tile of one
 // head's queries and walks their keys a tile at a time, with an online softmax. Both products are
-// float32 multiply-adds in registers, fed from two square tiles of shared memory.
+// float32 multiply-adds in registers, fed from two square tiles of shared memory. It never
+// splits keys, and its tiles follow from a sequence's own lengths, so it is always batch-invariant.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -8,20 +9,15 @@
 
 #include "attention/cuda/faults.cuh"
 #include "attention/cuda/slots.h"
+#include "attention/cuda/tiled_loads.cuh"
 #include "attention/kernels.h"
-#include "attention/options.h"
 #include "cuda/element.cuh"
 #include "cuda/launch.cuh"
 
 namespace treadle::attention {
 namespace {
 
-constexpr int side = 64;  // of a tile: in queries, keys or channels
-
-// A thread holds `patch` x `patch` of a product, so `team` neighbouring threads share their rows.
-constexpr int patch = 4;
-constexpr int team = side / patch;
-constexpr int threads = team * team;
+using namespace tiled;
 
 // A block sums this many tiles of the output's channels, which is what its registers hold. Wider
 // values are cut into slabs, and each slab's block computes the scores again.
@@ -31,13 +27,6 @@ constexpr int slab_channels = slab_tiles * side;
 // More jobs than this take several launches.
 constexpr int64_t max_blocks = 1 << 20;
 
-// Four neighbouring floats, which one instruction reads from shared memory.
-struct alignas(16) Quad {
-  float at[patch];
-};
-
-// A spare quad moves each row four banks on from the one before.
-using Tile = Quad[side][team + 1];
 using Patch = float[patch][patch];
 
 struct Params {
@@ -61,39 +50,6 @@ __device__ int member() { return static_cast<int>(threadIdx.x % team); }
 __device__ int own_row(int i) { return static_cast<int>(threadIdx.x / team) * patch + i; }
 __device__ int own_key(int j) { return j * team + member(); }
 __device__ int own_channel(int j) { return member() * patch + j; }
-
-__device__ float& element(Tile& tile, int row, int column) {
-  return tile[row][column / patch].at[column % patch];
-}
-
-// Some rows of one head of q, k or v.
-template <class Element>
-struct Source {
-  const View& view;
-  const Element* data;
-  int rows;
-  int channels;
-
-  // Fills a tile, with zeros beyond the last row and channel. Starts every load before using any.
-  __device__ void copy(Tile& tile, int first_row, int first_channel) const {
-    constexpr int rows_per_pass = threads / side;
-    constexpr int passes = side / rows_per_pass;
-    const int row = static_cast<int>(threadIdx.x / side);
-    const int column = static_cast<int>(threadIdx.x % side);
-    const int rows_left = first_channel + column < channels ? rows - first_row - row : 0;
-    const Element* next =
-        data + (first_row + row) * view.row_stride + (first_channel + column) * view.channel_stride;
-    Element loaded[passes]{};
-#pragma unroll
-    for (int pass = 0; pass < passes; ++pass, next += rows_per_pass * view.row_stride) {
-      if (pass * rows_per_pass < rows_left) loaded[pass] = *next;
-    }
-#pragma unroll
-    for (int pass = 0; pass < passes; ++pass) {
-      element(tile, row + pass * rows_per_pass, column) = static_cast<float>(loaded[pass]);
-    }
-  }
-};
 
 // scores += q k^T, over the first `channels` or a few more. Unrolled further, this loop and the
 // next would spill registers.
@@ -205,10 +161,12 @@ __device__ void store(const View& view, DType dtype, int64_t index, float value)
   }
 }
 
-template <class Element>
+// `is_cached` if k and v are paged, or either is quantized.
+template <class Element, bool is_cached>
 __device__ void attend(const Params& params, const QueryTile& tile, int head, int first_channel) {
   __shared__ Tile left;   // queries, then weights
   __shared__ Tile right;  // keys, then values
+  __shared__ KeyPlaces places;
 
   const Problem& problem = params.problem;
   const int kv_head = head / problem.group_size();
@@ -219,14 +177,22 @@ __device__ void attend(const Params& params, const QueryTile& tile, int head, in
     return Source<Element>{view, view.at<Element>(tile.batch, first_row, at_head), rows, channels};
   };
   const auto q = source(problem.q, tile.queries.first, head, queries, problem.head_dim);
-  const auto k = source(problem.k, tile.keys.first, kv_head, keys, problem.head_dim);
-  const auto v = source(problem.v, tile.keys.first, kv_head, keys, problem.value_dim);
+  const auto keyed = [&](const View& view, const Quantization& storage, int channels) {
+    if constexpr (is_cached) {
+      return CacheSource<Element>{view, storage, places, kv_head, channels};
+    } else {
+      return source(view, tile.keys.first, kv_head, keys, channels);
+    }
+  };
+  const auto k = keyed(problem.k, problem.k_storage, problem.head_dim);
+  const auto v = keyed(problem.v, problem.v_storage, problem.value_dim);
   const bool has_rows = own_row(0) < queries;
 
   Softmax softmax[patch];
   Patch sums[slab_tiles]{};
   for (int first_key = tile.band.key_begin(0); first_key < keys; first_key += side) {
     if (options.block_mask && !shows_any(options.block_mask, tile, head, first_key, keys)) continue;
+    if (is_cached) find_keys(places, problem.page_table, tile, first_key, keys, params.fault);
 
     // scores = q k^T
     Patch scores{};
@@ -313,9 +279,11 @@ __device__ void attend(const Params& params, const QueryTile& tile, int head, in
   }
 }
 
-// Two resident blocks let one multiply while the other waits for memory.
-template <class Element>
-__global__ void __launch_bounds__(threads, 2) tiled(const __grid_constant__ Params params) {
+// Two resident blocks let one multiply while the other waits for memory. Decoding a cache
+// takes more registers than two would have.
+template <class Element, bool is_cached>
+__global__ void __launch_bounds__(threads, is_cached ? 1 : 2)
+    attend_tiles(const __grid_constant__ Params params) {
   const Problem& problem = params.problem;
   check_sequences(problem, params.fault);
 
@@ -324,18 +292,17 @@ __global__ void __launch_bounds__(threads, 2) tiled(const __grid_constant__ Para
   const QueryTile tile = Slots<side>(problem)[params.slots - 1 - job % params.slots];
   if (tile.queries.count == 0) return;
   const auto head_and_slab = static_cast<uint32_t>(job / params.slots);
-  attend<Element>(params, tile, static_cast<int>(head_and_slab / params.slabs),
-                  static_cast<int>(head_and_slab % params.slabs) * slab_channels);
+  attend<Element, is_cached>(params, tile, static_cast<int>(head_and_slab / params.slabs),
+                             static_cast<int>(head_and_slab % params.slabs) * slab_channels);
 }
 
 void prepare() {
-  cuda::load_kernel(tiled<cuda::Float16>);
-  cuda::load_kernel(tiled<cuda::BFloat16>);
-  cuda::load_kernel(tiled<float>);
-}
-
-const char* refuse(const Problem& problem, const Device& /*device*/) {
-  return refuse_options(problem, {Option::page_table, Option::quantized, Option::batch_invariant});
+  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
+    cuda::with_element(dtype, [&]<class Element>() {
+      cuda::load_kernel(attend_tiles<Element, false>);
+      cuda::load_kernel(attend_tiles<Element, true>);
+    });
+  }
 }
 
 void run(const Problem& problem, const Launch& launch) {
@@ -350,12 +317,14 @@ void run(const Problem& problem, const Launch& launch) {
     params.sign = problem.scale;
     params.magnitude = 1;
   }
+  const bool is_cached = problem.page_table || problem.k_storage || problem.v_storage;
   const int64_t jobs = params.slots * params.slabs * problem.heads;
   for (; params.first_job < jobs; params.first_job += max_blocks) {
     const int64_t blocks = std::min(jobs - params.first_job, max_blocks);
     const cuda::Grid grid{.blocks = static_cast<unsigned>(blocks), .threads = threads};
     cuda::with_element(problem.dtype, [&]<class Element>() {
-      cuda::launch_kernel(tiled<Element>, grid, launch, params);
+      cuda::launch_kernel(is_cached ? attend_tiles<Element, true> : attend_tiles<Element, false>,
+                          grid, launch, params);
     });
   }
 }
@@ -363,6 +332,6 @@ void run(const Problem& problem, const Launch& launch) {
 }  // namespace
 
 constinit const Kernel<Problem> cuda_tiled{
-    .name = "cuda_tiled", .target = Target::cuda, .refuse = refuse, .prepare = prepare, .run = run};
+    .name = "cuda_tiled", .target = Target::cuda, .prepare = prepare, .run = run};
 
 }  // namespace treadle::attention
