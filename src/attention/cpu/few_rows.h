@@ -41,12 +41,14 @@ class FewRows {
       const int keys = std::min(key_tile, tile.key_end - first_key);
       const KeyRange range{first_key, first_key + keys};
       if (task_.has_score_options && task_.visible(0, tile.rows, range).empty()) continue;
-      for_each_block(task_.keys, first_key, keys,
+      const int ahead = std::min(key_tile, tile.key_end - range.end);
+      task_.places.find({first_key, range.end + ahead}, places_.data());
+      for_each_block(task_.keys, keys, ahead,
                      [&](int block, const auto& key_rows) { score(block, key_rows, keys); });
       for (int block = 0; block < blocks_; ++block) {
         shrink_[block] = weigh(task_, block * rows, softmaxes[block], scores_[block], 1, range);
       }
-      for_each_block(task_.values, first_key, keys, [&](int block, const auto& value_rows) {
+      for_each_block(task_.values, keys, ahead, [&](int block, const auto& value_rows) {
         add_values<widest>(block, value_rows, keys, 0);
       });
     }
@@ -64,33 +66,36 @@ class FewRows {
   static constexpr int most_blocks = most_few_rows / rows;
   static constexpr int widest = std::min(8, registers / 2 / rows);  // vectors of channels at once
 
-  // One tile of dense rows of whole vectors.
+  // One tile of dense rows of whole vectors, then for each the row that is prefetched beside it.
   template <class Element>
   struct DenseRows {
-    const Element* first;
-    int64_t stride;
-    int64_t ahead;  // from an element to the one that is prefetched beside it
+    const void* const* starts;
 
     TREADLE_INLINE Vec read(int key, int64_t channel) const {
-      const Element* address = first + key * stride + channel;
-      __builtin_prefetch(address + ahead, 0, 2);
-      return load(address);
+      __builtin_prefetch(static_cast<const Element*>(starts[key_tile + key]) + channel, 0, 2);
+      return load(static_cast<const Element*>(starts[key]) + channel);
     }
   };
 
-  // Calls `body(block, dense rows)`, on a copy unless the source's own rows are such.
+  // Calls `body(block, dense rows)`, on a copy unless the source's own rows are such. `places_`
+  // holds the tile's `keys`, and the `ahead` that follow them.
   template <class Body>
-  void for_each_block(const KeyRows& source, int first_key, int keys, const Body& body) {
-    const int64_t channels = round_up(source.channels, lanes);
-    const bool in_place = source.channel_stride == 1 && channels == source.channels;
-    if (!in_place) source.stage(first_key, keys, staged_.data(), channels);
-    const int keys_ahead = std::min(key_tile, task_.tile.key_end - first_key - keys);
-    with_element(in_place ? source.dtype : DType::float32, [&]<class Element>(Element) {
-      const void* first = in_place ? static_cast<const void*>(source[first_key]) : staged_.data();
-      const int64_t stride = in_place ? source.row_bytes / int64_t{sizeof(Element)} : channels;
-      const DenseRows<Element> dense{static_cast<const Element*>(first), stride,
-                                     in_place ? keys_ahead * stride : 0};
-      for (int block = 0; block < blocks_; ++block) body(block, dense);
+  void for_each_block(const KeyRows& source, int keys, int ahead, const Body& body) {
+    std::array<const void*, 2 * key_tile> starts;
+    const bool in_place = source.is_loadable();
+    if (in_place) {
+      for (int at = 0; at < 2 * key_tile; ++at) {
+        starts[at] = source[places_[std::min(at, keys + ahead - 1)]];
+      }
+    } else {
+      const int64_t stride = round_up(source.channels(), lanes);
+      source.stage(places_.data(), keys, ahead, staged_.data(), stride);
+      for (int at = 0; at < key_tile; ++at) {
+        starts[at] = starts[key_tile + at] = &staged_[std::min(at, keys - 1) * stride];
+      }
+    }
+    with_element(in_place ? task_.problem.dtype : DType::float32, [&]<class Element>(Element) {
+      for (int block = 0; block < blocks_; ++block) body(block, DenseRows<Element>{starts.data()});
     });
   }
 
@@ -103,7 +108,7 @@ class FewRows {
       Vec products[lanes] = {};
       for (int64_t channel = 0; channel < head_dim; channel += lanes) {
         unroll<keys_per_vector>([&](auto i) TREADLE_INLINE_LAMBDA {
-          const Vec key = key_rows.read(std::min(first + i, keys - 1), channel);
+          const Vec key = key_rows.read(first + i, channel);
           unroll<rows>([&](auto row) TREADLE_INLINE_LAMBDA {
             Vec& product = products[i * rows + row];
             product = fma(key, load(queries + row * head_dim + channel), product);
@@ -140,6 +145,7 @@ class FewRows {
 
   Vec scores_[most_blocks][key_tile / keys_per_vector];  // as floats, [block][key][row]
   Vec shrink_[most_blocks];
+  std::array<KeyPlace, 2 * key_tile> places_;
   const Task& task_;
   int blocks_;
   int64_t head_dim_;  // rounded up to whole vectors, as is value_dim_

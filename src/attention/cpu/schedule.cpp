@@ -55,12 +55,13 @@ double total_cost(const Problem& problem) {
   return cost;
 }
 
-void divide_keys(const Folded& sequence, CpuSchedule& schedule) {
+// `splits` is the number of parts that the caller wants, or 0.
+void divide_keys(const Folded& sequence, int splits, CpuSchedule& schedule) {
   const auto rows = static_cast<int>(sequence.rows);
   const int begin = sequence.key_begin(0);
   const int keys = sequence.key_end(rows - 1) - begin;
   const int least_keys = std::max(least_part_keys, least_part_keys_per_row * rows);
-  const int parts = std::min(keys / least_keys, most_parts);
+  const int parts = splits > 0 ? std::min(splits, keys) : std::min(keys / least_keys, most_parts);
   if (parts <= 1) {
     schedule.tiles.push_back(
         {.sequence = sequence.index, .rows = rows, .key_begin = begin, .key_end = begin + keys});
@@ -99,7 +100,7 @@ CpuSchedule schedule_for_cpu(const Problem& problem, int panel_rows, int threads
   for (int index = 0; index < problem.batch; ++index) {
     const Folded sequence(problem, index);
     if (sequence.rows > 0 && sequence.rows <= most_rows_to_split) {
-      divide_keys(sequence, schedule);
+      divide_keys(sequence, problem.splits, schedule);
       cost_left -= sequence.cost(sequence.rows);
       continue;
     }

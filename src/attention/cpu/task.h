@@ -6,9 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attention/cpu/key_rows.h"
 #include "attention/cpu/schedule.h"
 #include "attention/cpu/softmax.h"
-#include "cpu/scratch.h"
+#include "cpu/quantized.h"
 #include "cpu/simd.h"
 
 namespace treadle::attention::TREADLE_ISA {
@@ -18,74 +19,10 @@ inline std::byte* address_in(const View& view, DType dtype, int64_t batch, int64
   return static_cast<std::byte*>(view.data) + view.index(batch, row, head) * size_of(dtype);
 }
 
-// Asks for a row in L2. Rows usually lie too far apart for the hardware to foresee them.
-// Callers are inlined too, since GCC drops a call to a function that only prefetches.
-TREADLE_INLINE void prefetch_row(const std::byte* row, int bytes) {
-  for (int at = 0; at < bytes; at += cache_line_bytes) __builtin_prefetch(row + at, 0, 2);
-  __builtin_prefetch(row + bytes - 1, 0, 2);
-}
-
-// Fills whole vectors with `change(elements)`. Zeros follow the last element.
-template <class Element, class Change>
-TREADLE_INLINE void widen_row(const Element* row, int64_t stride, int channels, float* floats,
-                              const Change& change) {
-  int at = 0;
-  for (; stride == 1 && at + lanes <= channels; at += lanes) {
-    store(floats + at, change(load(row + at)));
-  }
-  for (; at < channels; at += lanes) {
-    const Element* first = row + at * stride;
-    const int count = std::min(lanes, channels - at);
-    store(floats + at,
-          change(stride == 1 ? load_first(first, count) : load_strided(first, stride, count)));
-  }
-}
-
-// Keys of a sequence, from `begin` up to `end`.
-struct KeyRange {
-  int begin;
-  int end;
-
-  int count() const { return end - begin; }
-  bool empty() const { return end <= begin; }
-};
-
 // What a row stands for.
 struct Place {
   int query;
   int head;
-};
-
-// The keys, or the values, of one sequence and head.
-struct KeyRows {
-  DType dtype;
-  const std::byte* first;
-  int64_t row_bytes;  // from one to the next
-  int64_t channel_stride;
-  int channels;
-
-  KeyRows(const View& view, DType dtype, int batch, int first_row, int head, int channels)
-      : dtype(dtype),
-        first(address_in(view, dtype, batch, first_row, head)),
-        row_bytes(view.row_stride * size_of(dtype)),
-        channel_stride(view.channel_stride),
-        channels(channels) {}
-
-  const std::byte* operator[](int key) const { return first + key * row_bytes; }
-
-  // Copies `count` rows as floats, each followed by zeros up to a whole vector.
-  void stage(int first_key, int count, float* floats, int64_t stride) const {
-    with_element(dtype, [&, *this]<class Element>(Element) {
-      for (int key = 0; key < count; ++key) {
-        widen_row(reinterpret_cast<const Element*>((*this)[first_key + key]), channel_stride,
-                  channels, floats + key * stride, [](Vec v) { return v; });
-      }
-    });
-  }
-
-  TREADLE_INLINE void prefetch(int key) const {
-    if (channel_stride == 1) prefetch_row((*this)[key], channels * size_of(dtype));
-  }
 };
 
 // The results of rows over parts of their keys, for one KV head.
@@ -113,6 +50,7 @@ class Task {
   const CpuTile& tile;
   const Scale scale;
   const bool has_score_options;
+  const KeyPlaces places;
   const KeyRows keys;
   const KeyRows values;
 
@@ -168,7 +106,8 @@ class Task {
     return Softmax<rows>::start(LaneBands(part, queries));
   }
 
-  // Fills whole vectors with a row's scaled query and zeros. Rows past the tile's are zero.
+  // Fills whole vectors with a row's scaled query, rotated as the keys are, and zeros. Rows past
+  // the tile's are zero.
   void read_query(int row, float* floats) const {
     if (row >= tile.rows) {
       std::fill_n(floats, round_up(problem.head_dim, lanes), 0.0F);
@@ -179,6 +118,7 @@ class Task {
       widen_row(static_cast<const Element*>(source), problem.q.channel_stride, problem.head_dim,
                 floats, [factor](Vec v) { return v * factor; });
     });
+    if (problem.k_storage.rotated) rotate_groups(floats, problem.head_dim);
   }
 
   TREADLE_INLINE void prefetch_query(int row) const {
@@ -186,8 +126,9 @@ class Task {
   }
 
   TREADLE_INLINE void prefetch_key(int key) const {
-    keys.prefetch(key);
-    values.prefetch(key);
+    const KeyPlace place = places[key];
+    keys.prefetch(place);
+    values.prefetch(place);
   }
 
   TREADLE_INLINE void prefetch_result(int row) const {
@@ -210,10 +151,9 @@ class Task {
         tile(tile),
         scale(problem),
         has_score_options(problem.scores.any()),
-        keys(problem.k, problem.dtype, tile.sequence, sequence.keys.first, kv_head,
-             problem.head_dim),
-        values(problem.v, problem.dtype, tile.sequence, sequence.keys.first, kv_head,
-               problem.value_dim),
+        places(problem.page_table, tile.sequence, sequence.keys.first),
+        keys(problem.k, problem.k_storage, problem.dtype, kv_head, problem.head_dim),
+        values(problem.v, problem.v_storage, problem.dtype, kv_head, problem.value_dim),
         queries_(sequence.queries),
         band_(sequence.band),
         diagonal_(sequence.diagonal),
@@ -260,6 +200,7 @@ class Task {
     for (int channel = 0; channel < problem.value_dim; channel += lanes) {
       store(sums + channel, sum == 0 ? Vec{} : load(sums + channel) * factor);
     }
+    if (problem.v_storage.rotated) rotate_groups(sums, problem.value_dim);
     write_floats(
         problem.out_dtype,
         address_in(problem.out, problem.out_dtype, tile.sequence, queries_.first + query, head),

@@ -7,7 +7,6 @@
 #include "attention/cpu/many_rows.h"
 #include "attention/cpu/schedule.h"
 #include "attention/cpu/task.h"
-#include "attention/options.h"
 #include "cpu/kernel_rows.h"
 #include "cpu/threads.h"
 
@@ -56,10 +55,6 @@ void clear_rows(const Problem& problem, int batch, int begin, int end) {
   }
 }
 
-const char* refuse(const Problem& problem, const Device& /*device*/) {
-  return refuse_options(problem, {Option::page_table, Option::quantized, Option::batch_invariant});
-}
-
 void run(const Problem& problem, const Launch& launch) {
   const int threads = threads_for(launch.device(), estimate_nanoseconds(problem));
   const CpuSchedule schedule = schedule_for_cpu(problem, panel_rows, threads);
@@ -96,6 +91,6 @@ void run(const Problem& problem, const Launch& launch) {
 
 }  // namespace
 
-TREADLE_DEFINE_CPU_ROW(tiled, .refuse = refuse, .run = run);
+TREADLE_DEFINE_CPU_ROW(tiled, .run = run);
 
 }  // namespace treadle::attention::TREADLE_ISA
