@@ -8,6 +8,7 @@ the sanitizer knows, and unlike the test suite it starts quickly under it. It ne
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
@@ -15,6 +16,7 @@ import cupy
 import numpy as np
 
 import treadle
+from treadle.reference import quantize
 
 Call = tuple[str, list[Any], dict[str, Any]]
 
@@ -61,6 +63,31 @@ def attention_calls() -> Iterator[Call]:
     yield "attention", [normal(70, 5, 9, 32) for _ in range(3)], {}  # more tiles than blocks
 
 
+def cache_calls() -> Iterator[Call]:
+    """Sequences that end with the table, in a cache whose first and last pages are in use."""
+    queries, keys = [1, 0, 4, 16, 150, 1], np.array([700, 9, 0, 65, 200, 768], np.int32)
+    offsets = np.cumsum([0, *queries], dtype=np.int32)
+    for size, page_size in ((64, 1), (96, 24), (128, 16), (256, 256)):
+        table = RANDOM.permutation(6 * 768 // page_size).astype(np.int32).reshape(6, -1)
+        table[0, 0], table[-1, -1], table[2] = 0, table.size - 1, -1
+        q, k, v = (
+            normal(offsets[-1], 8, size),
+            *(normal(table.size, page_size, 2, size) for _ in "kv"),
+        )
+        paged = {"page_table": table, "kv_lengths": keys, "causal": True}
+        mixed = {"cu_seqlens_q": offsets, **paged}
+        yield "attention", [q, k, v], mixed
+        yield "attention", [q, k, v], {"batch_invariant": True, "window": (90, 0), **mixed}
+        yield "attention", [q, k, v], {"softcap": 9.0, "bias": normal(150, 768), **mixed}
+        yield "attention", [q[:6, None], k, v], {"num_splits": 5, **paged}
+        for name in ("int8", "int4", "fp8"):
+            yield "attention", [q, *(quantize(x, name, rotated=True) for x in (k, v))], mixed
+        yield "attention", [q[:6, None], quantize(k, "fp8", scale=0.02), v], paged
+        dense = [x.reshape(6, 768, 2, size)[:, :333].copy() for x in (k, v)]
+        yield "attention", [q[:6, None], *dense], {}
+        yield "attention", [q[:6, None], *(quantize(x, "int4") for x in dense)], {}
+
+
 def other_calls() -> Iterator[Call]:
     for rows, depth, columns in ((1, 64, 72), (67, 33, 5), (130, 136, 72)):
         yield "matmul", [normal(6, rows, depth), normal(2, depth, columns)], {}
@@ -81,6 +108,8 @@ def other_calls() -> Iterator[Call]:
 
 
 def to_gpu(value: Any) -> Any:
+    if isinstance(value, treadle.QuantizedKV):
+        return replace(value, values=to_gpu(value.values), scales=to_gpu(value.scales))
     return cupy.asarray(value) if isinstance(value, np.ndarray) else value
 
 
@@ -91,7 +120,7 @@ def first(result: Any) -> Any:
 def main(pattern: str = "*") -> int:
     cupy.cuda.set_allocator(None)
     ran, wrong = set(), 0
-    for name, arrays, options in (*attention_calls(), *other_calls()):
+    for name, arrays, options in (*attention_calls(), *cache_calls(), *other_calls()):
         operation = getattr(treadle, name)
         expected = first(operation(*arrays, **options)).astype(np.float32)
         gpu_arrays = [to_gpu(array) for array in arrays]

@@ -1,11 +1,14 @@
 """Runs an attention call on every kernel that serves it, against one float64 reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import treadle
 from harness import assert_accurate, assert_equal, sample
-from treadle import reference
+from treadle import QuantizedKV, reference
+from treadle.reference import caches
 
 HEAD_DIMS = (32, 64, 128, 256)
 
@@ -69,17 +72,28 @@ def serving_kernels(q, k, v, **options):
 
 def put_call(device, arrays, options):
     """A call's NumPy arrays and options, with every array among them on the device."""
-    return device.put(*arrays), {
+    parts = [(x.values, x.scales) if isinstance(x, QuantizedKV) else (x, None) for x in arrays]
+    moved = device.put(*(part for pair in parts for part in pair))
+    arrays = tuple(
+        values if scales is None else replace(x, values=values, scales=scales)
+        for x, values, scales in zip(arrays, moved[::2], moved[1::2], strict=True)
+    )
+    return arrays, {
         name: device.put(value) if isinstance(value, np.ndarray) else value
         for name, value in options.items()
     }
+
+
+def put_expected(device, expected):
+    exact, allowed = device.put(expected.exact.copy(), expected.allowed.copy())
+    return replace(expected, exact=exact, allowed=allowed)
 
 
 def output_layouts(q, v, out_dtype=None):
     """Dense NumPy arrays with the shapes and dtypes of out and lse."""
     *outer, queries, heads, _ = q.shape
     out = np.empty(
-        (*outer, queries, heads, v.shape[-1]), reference.dtype_name(out_dtype or q.dtype)
+        (*outer, queries, heads, caches.head_dim(v)), reference.dtype_name(out_dtype or q.dtype)
     )
     return out, np.empty((*outer, heads, queries), np.float32)
 
@@ -106,6 +120,12 @@ def run_each_kernel(device, q, k, v, *, layouts=None, **options):
     return runs
 
 
+def described_cache(x):
+    if not isinstance(x, QuantizedKV):
+        return str(x.shape)
+    return f"{x.format} {x.values.shape} with scales {x.scales.shape}, rotated={x.rotated}"
+
+
 def described(options):
     """The options, with each large array as its dtype, shape and strides."""
     return {
@@ -122,12 +142,21 @@ def all_accurate(checks):
     )
 
 
-def check(device, q, k, v, *, rows=None, layouts=None, **options):
-    """Holds out and lse of NumPy inputs to the accuracy rule; with `rows`, only those queries."""
+def check(device, q, k, v, *, rows=None, layouts=None, on_host=False, **options):
+    """Holds out and lse of NumPy inputs to the accuracy rule; with `rows`, only those queries.
+
+    `on_host` computes the reference with NumPy. That is the quicker way for a batch of small
+    sequences, each of which would wait for a GPU many times.
+    """
     __tracebackhide__ = True
-    call = f"q {q.shape}, k {k.shape}, v {v.shape}, {q.dtype}, {described(options)}"
+    keyed = f"k {described_cache(k)}, v {described_cache(v)}"
+    call = f"q {q.shape}, {keyed}, {q.dtype}, {described(options)}"
+    if on_host:
+        expected = reference.attention_with_lse(q, k, v, rows=rows, **options)
+        expected = [put_expected(device, wanted) for wanted in expected]
     arrays, options = put_call(device, (q, k, v), options)
-    expected = reference.attention_with_lse(*arrays, rows=rows, **options)
+    if not on_host:
+        expected = reference.attention_with_lse(*arrays, rows=rows, **options)
     checks = []
     for kernel, out, lse in run_each_kernel(device, *arrays, layouts=layouts, **options):
         if rows is not None:

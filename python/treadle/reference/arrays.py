@@ -53,6 +53,13 @@ def rounded(x: Array, dtype: str) -> Array:
     return np.where(np.isnan(x), x, nearest_even.view(np.float32))
 
 
+def by_groups(a: Array, b: Array) -> Array:
+    """a @ b for [B, H, rows, n] and [B, Hk, n, columns], where H / Hk heads share one of b's."""
+    batch, heads, rows, inner = a.shape
+    folded = a.reshape(batch, b.shape[1], heads // max(b.shape[1], 1) * rows, inner)
+    return (folded @ b).reshape(batch, heads, rows, b.shape[3])
+
+
 def erfc(x: Array) -> Array:
     """The complementary error function, which NumPy lacks."""
     xp = namespace(x)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .accuracy import Rounding
-from .arrays import Array, float64, moved, namespace, to_numpy
+from .arrays import Array, by_groups, float64, moved, namespace, to_numpy
 
 _WORD = 0xFFFFFFFF
 
@@ -77,7 +77,7 @@ class Scoring:
     k_offset: int = 0
 
     def weights(self, q: Array, k: Array, part: Part, step: Rounding) -> tuple[Array, Array]:
-        """(weights after dropout, lse), for a part's float64 q and k as [B, H, tokens, D]."""
+        """(weights after dropout, lse), for a part's float64 q and k as [B, heads, tokens, D]."""
         xp = namespace(q)
         scores = self._scores(q, k, part, step)
         sinks = -math.inf if self.sinks is None else _per_head(self.sinks, part, q)
@@ -99,7 +99,7 @@ class Scoring:
     def _scores(self, q: Array, k: Array, part: Part, step: Rounding) -> Array:
         xp = namespace(q)
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
-        scores = step(step(q @ k.swapaxes(-1, -2)) * scale)
+        scores = step(step(by_groups(q, k.swapaxes(-1, -2))) * scale)
         if self.softcap:
             scores = step(self.softcap * xp.tanh(scores / self.softcap))
 

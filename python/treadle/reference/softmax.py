@@ -11,7 +11,7 @@ import numpy as np
 from treadle._quantized import QuantizedKV
 
 from .accuracy import FLOAT32_TOLERANCE, RELATIVE_ROUNDING, Expected, Rounding, expect
-from .arrays import Array, dtype_name, float64, moved, namespace, to_numpy
+from .arrays import Array, by_groups, dtype_name, float64, moved, namespace, to_numpy
 from .caches import head_dim, is_rotated, rotate, stored
 from .scoring import Part, Scoring
 
@@ -77,17 +77,14 @@ def _groups(
 def _operands(
     q: Array, caches: list[Cache], rows: Array, group: _Group
 ) -> tuple[Part, Array, list[Array]]:
-    """The given rows of a group's q, and its k or v for each of q's heads, as [B, H, tokens, D]."""
-    heads = q.shape[2]
-    keyed = [stored(cache, group.key_index).swapaxes(1, 2) for cache in caches]
-    kv_heads = moved(np.arange(heads) * keyed[0].shape[1] // max(heads, 1), q)
+    """The given rows of a group's q, and its k or v, as [B, heads, tokens, D]."""
     keys = np.arange(group.keys.start, group.keys.stop)
     return (
         Part(
             group.sequences, rows - group.queries.start, keys, len(group.queries), group.key_count
         ),
         float64(q[group.batch][:, moved(rows, q)]).swapaxes(1, 2),
-        [x[:, kv_heads] for x in keyed],
+        [stored(cache, group.key_index).swapaxes(1, 2) for cache in caches],
     )
 
 
@@ -98,7 +95,7 @@ def _score_noise(q: Array, k: Array, scale: float | None, dtype: str) -> Array:
     which for independent roundings is over six standard deviations.
     """
     xp = namespace(q)
-    squares = q**2 @ (xp.where(xp.isfinite(k), k, 0.0) ** 2).swapaxes(-1, -2)
+    squares = by_groups(q**2, xp.where(xp.isfinite(k), k, 0.0).swapaxes(-1, -2) ** 2)
     largest = xp.amax(squares, -1) if k.shape[-2] else squares.sum(-1)
     factor = q.shape[-1] ** -0.5 if scale is None else abs(scale)
     return 4 * RELATIVE_ROUNDING[dtype] * factor * xp.sqrt(largest)
@@ -106,7 +103,7 @@ def _score_noise(q: Array, k: Array, scale: float | None, dtype: str) -> Array:
 
 def _attend(
     q: Array, keys: Cache, values: Cache, rows: Array, group: _Group, scoring: Scoring
-) -> tuple[Expected, Array, Array]:
+) -> tuple[Expected, Array, Array | None]:
     """The given rows of a group: out as [B, H, rows, Dv], then lse and its noise as [B, H, rows].
 
     For a quantized cache the plain formula also rounds the rotated q and the decoded k and v.
@@ -127,7 +124,7 @@ def _attend(
         for chunk in chunks:
             some = replace(part, queries=part.queries[chunk])
             weights, lse = scoring.weights(queries[:, :, chunk], decoded_k, some, step)
-            out = weights @ decoded_v
+            out = by_groups(weights, decoded_v)
             outs.append(step(rotate(out) if is_rotated(values) else out))
             sums.append(lse)
         lses.append(xp.concatenate(sums, 2))
