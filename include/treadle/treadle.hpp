@@ -42,6 +42,15 @@ inline void throw_if_failed(treadle_status status) {
 inline constexpr treadle_device cpu{TREADLE_CPU, 0};
 constexpr treadle_device cuda(int32_t index = 0) { return {TREADLE_CUDA, index}; }
 
+// Of a KV cache. It precedes the dtypes, since GCC would otherwise say that its int8 shadows
+// theirs.
+enum class Format : uint8_t {
+  plain = TREADLE_CACHE_PLAIN,
+  int8 = TREADLE_CACHE_INT8,
+  int4 = TREADLE_CACHE_INT4,
+  fp8 = TREADLE_CACHE_FP8,
+};
+
 inline constexpr treadle_dtype float16{TREADLE_FLOAT, 16, 1};
 inline constexpr treadle_dtype bfloat16{TREADLE_BFLOAT, 16, 1};
 inline constexpr treadle_dtype float32{TREADLE_FLOAT, 32, 1};
@@ -166,13 +175,6 @@ struct Launch {
 enum class Align : uint8_t {
   bottom_right = TREADLE_ALIGN_BOTTOM_RIGHT,
   top_left = TREADLE_ALIGN_TOP_LEFT,
-};
-
-enum class Format : uint8_t {
-  plain = TREADLE_CACHE_PLAIN,
-  int8 = TREADLE_CACHE_INT8,
-  int4 = TREADLE_CACHE_INT4,
-  fp8 = TREADLE_CACHE_FP8,
 };
 
 enum class Activation : uint8_t {
