@@ -1,11 +1,13 @@
 """The benchmark's cases, in named groups."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
+from treadle.bench import serving
 from treadle.bench.variants import Biased, BlockSparse, Dropped, Softcapped, Windowed
 from treadle.bench.workloads import (
     Attention,
@@ -28,11 +30,15 @@ GROUPS = {
     "gpu-flex": "block-sparse, windowed and softcapped attention",
     "gpu-scores": "attention with a dense bias, and with dropout",
     "gpu-call": "the host's time for a tiny eager call",
+    "gpu-decode": "decoding with 32 query heads on 8 KV heads of 128",
+    "gpu-paged": "shuffled pages, batch invariance and mixed batches, against Treadle without them",
+    "gpu-quantized": "rotated 8- and 4-bit caches, against Treadle's own in bfloat16",
     "gpu-hadamard": "the Hadamard transform",
     "gpu-gates": "SwiGLU",
     "gpu-grouped": "K.Q for grouped heads, against folding each group into rows by hand",
     "gpu-linear": "linear layers",
     "cpu-attention": "attention",
+    "cpu-decode": "decoding with 32 query heads on 8 KV heads of 128",
     "cpu-scaling": "attention on more and more threads",
     "cpu-call": "the time of a tiny call",
     "cpu-linear": "linear layers",
@@ -120,6 +126,35 @@ def _gpu_attention() -> Iterator[Case]:
     yield Case("gpu-call", _TINY)
 
 
+def _ragged_lengths(space: Callable[..., Any], count: int) -> tuple[int, ...]:
+    """From 1 to 32k, in no order."""
+    lengths = space(1, 32768, count).round().astype(int)
+    return tuple(np.random.default_rng(0).permutation(lengths).tolist())
+
+
+def _gpu_serving() -> Iterator[Case]:
+    lengths: tuple[int, ...]
+    large, medium = (4096,) * 64, (4096,) * 16
+    skewed, even = _ragged_lengths(np.geomspace, 32), _ragged_lengths(np.linspace, 16)
+    for lengths in ((1024,), (8192,), (65536,), medium, large):
+        yield Case("gpu-decode", serving.Decoding(lengths))
+    for lengths in (skewed, even):
+        yield Case("gpu-decode", serving.Ragged(lengths, page_size=256))
+    for queries in (4, 16):
+        yield Case("gpu-decode", serving.Speculative(medium, queries))
+
+    for page_size in (16, 1):
+        yield Case("gpu-paged", serving.Paged(large, page_size=page_size))
+    yield Case("gpu-paged", serving.Paged((4096,) * 2, queries=4096, page_size=16))
+    for lengths in ((8192,), large, skewed):
+        yield Case("gpu-paged", serving.Invariant(lengths, page_size=16))
+    yield Case("gpu-paged", serving.Mixed((2048, *large[1:]), page_size=16))
+
+    for format in ("int8", "fp8", "int4"):
+        yield Case("gpu-quantized", serving.Quantized(large, page_size=64, format=format))
+    yield Case("gpu-quantized", serving.Append(16384, page_size=64, format="int4"))
+
+
 def _gpu_others() -> Iterator[Case]:
     for rows in (1, 256, 16384):
         yield Case("gpu-hadamard", Hadamard(rows, 8192), "float16", quick=rows == 16384)
@@ -140,6 +175,8 @@ def _cpu(threads: int) -> Iterator[Case]:
     ):
         workload = Attention(1, tokens, 8, head_dim, causal, heads_first=True)
         yield Case("cpu-attention", workload, dtype, quick=tokens == 1024 and dtype != "bfloat16")
+
+    yield Case("cpu-decode", serving.Decoding((16384,)))
 
     for count in sorted({min(count, threads) for count in (1, 2, 4, 8, 16)}):
         workload = Attention(1, 4096, 8, 64, heads_first=True)
@@ -164,4 +201,4 @@ def all_cases(threads: int, isa: str | None = None) -> list[Case]:
         for case in cpu
         if case.group == "cpu-attention" and isa == "avx512"
     ]
-    return [*_gpu_attention(), *_gpu_others(), *cpu, *narrower]
+    return [*_gpu_attention(), *_gpu_serving(), *_gpu_others(), *cpu, *narrower]

@@ -79,9 +79,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
     for pattern in args.groups:
         if not any(_matches(group, [pattern]) for group in GROUPS):
             raise UsageError(f"no group matches {pattern!r}; the groups are {', '.join(GROUPS)}")
-    known = [
-        k for name in ("attention", "matmul", "hadamard", "glu") for k in treadle.kernels(name)
-    ]
+    operations = "attention", "cache_append", "matmul", "hadamard", "glu"
+    known = [kernel for name in operations for kernel in treadle.kernels(name)]
     for pattern in args.kernel or ():
         if not any(fnmatchcase(kernel, pattern) for kernel in known):
             raise UsageError(f"no kernel matches {pattern!r}; `treadle info` lists them")

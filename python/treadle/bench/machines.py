@@ -92,6 +92,10 @@ class Machine:
         """Gaussian values. Zeros would flatter a chip that is limited by its power."""
         return self._random.standard_normal(shape, np.float32).astype(dtype, copy=False)
 
+    def integers(self, end: int, *shape: int) -> Array:
+        """Random indices below `end`."""
+        return self._random.integers(end, size=shape)
+
     def array(self, values: Array, dtype: str) -> Array:
         return np.asarray(values, dtype)
 
@@ -167,6 +171,9 @@ class TorchCpu(Machine):
     def random(self, dtype: str, *shape: int) -> Array:
         values = self.torch.randn(shape, device=self.device, generator=self._generator)
         return values.to(getattr(self.torch, dtype))
+
+    def integers(self, end: int, *shape: int) -> Array:
+        return self.torch.randint(end, shape, device=self.device, generator=self._generator)
 
     def array(self, values: Array, dtype: str) -> Array:
         return self.torch.tensor(values).to(self.device, getattr(self.torch, dtype))

@@ -118,6 +118,11 @@ class Runner:
             raise treadle.UnsupportedError("; ".join([f"no {which} serves it", *reasons]))
         return [explanation.kernel] if explanation.kernel in names else names[:1]
 
+    def _clone(self, x: Any) -> Any:
+        if isinstance(x, treadle.QuantizedKV):
+            return replace(x, values=self._clone(x.values), scales=self._clone(x.scales))
+        return self.machine.clone(x)
+
     def _measure(self, case: Case, blank: Row) -> list[Row]:
         machine, workload = self.machine, case.workload
         inputs = workload.inputs(machine, case.dtype)
@@ -128,7 +133,7 @@ class Runner:
             return []
 
         count = 1 if case.is_eager else copies_past_cache(nbytes(*inputs), machine.most_copies)
-        copies = [inputs, *([machine.clone(x) for x in inputs] for _ in range(count - 1))]
+        copies = [inputs, *([self._clone(x) for x in inputs] for _ in range(count - 1))]
         operation = getattr(treadle, workload.operation)
         candidates: dict[str, list[Call]] = {}
         rows = []
@@ -145,7 +150,7 @@ class Runner:
                 continue
             # JSON has no infinity.
             row.error = min(workload.error(inputs, options, result), sys.float_info.max)
-            row.flops, row.bytes = workload.flops(), nbytes(*inputs, result)
+            row.flops, row.bytes = workload.flops(), workload.traffic(inputs, result)
             candidates[kernel] = calls
             del result
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from treadle import reference
+from treadle import QuantizedKV, reference
 from treadle.bench.machines import Machine
 from treadle.bench.timing import Call
 from treadle.reference.arrays import Array, moved
@@ -17,7 +17,7 @@ _SAMPLED_ROWS = 32
 _SAMPLED_COLUMNS = 256
 
 
-def _spread(count: int, most: int, like: Array) -> Array:
+def spread(count: int, most: int, like: Array) -> Array:
     """At most `most` indices below `count`, the first and the last among them."""
     return moved(np.linspace(0, count - 1, min(count, most)).round().astype(np.int64), like)
 
@@ -48,6 +48,10 @@ class Workload(ABC):
     def flops(self) -> float:
         """The arithmetic of its matrix products."""
         return 0
+
+    def traffic(self, inputs: list[Array], result: Array) -> int:
+        """The bytes that it must read and write."""
+        return nbytes(*inputs, result)
 
     @abstractmethod
     def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
@@ -80,7 +84,7 @@ def _numpy_attention(q: Array, k: Array, v: Array, *, causal: bool) -> Array:
 
 
 def _attention_error(inputs: list[Array], options: dict[str, Any], result: Array) -> float:
-    rows = _spread(result.shape[-3], _SAMPLED_ROWS, result)
+    rows = spread(result.shape[-3], _SAMPLED_ROWS, result)
     return reference.attention(*inputs, **options, rows=rows).error(result[..., rows, :, :])
 
 
@@ -198,8 +202,8 @@ class Linear(Workload):
 
     def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
         x, weight = inputs
-        rows = _spread(self.rows, _SAMPLED_ROWS, x)
-        columns = _spread(self.outputs, _SAMPLED_COLUMNS, x)
+        rows = spread(self.rows, _SAMPLED_ROWS, x)
+        columns = spread(self.outputs, _SAMPLED_COLUMNS, x)
         return reference.linear(x[rows], weight[columns]).error(result[rows][:, columns])
 
     def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
@@ -231,8 +235,8 @@ class GroupedScores(Workload):
 
     def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
         q, k = inputs
-        rows = _spread(self.queries, _SAMPLED_ROWS, q)
-        columns = _spread(self.keys, _SAMPLED_COLUMNS, q)
+        rows = spread(self.queries, _SAMPLED_ROWS, q)
+        columns = spread(self.keys, _SAMPLED_COLUMNS, q)
         expected = reference.matmul(q[:, :, rows], k[..., columns])
         return expected.error(result[:, :, rows][..., columns])
 
@@ -264,7 +268,7 @@ class Hadamard(Workload):
         return {"block": self.block}
 
     def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
-        rows = _spread(self.rows, _SAMPLED_ROWS, result)
+        rows = spread(self.rows, _SAMPLED_ROWS, result)
         return reference.hadamard(inputs[0][rows], **options).error(result[rows])
 
     def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
@@ -295,7 +299,7 @@ class Glu(Workload):
         return {"activation": "silu", "gate": "first"} if self.activation == "silu" else {}
 
     def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
-        rows = _spread(self.rows, _SAMPLED_ROWS, result)
+        rows = spread(self.rows, _SAMPLED_ROWS, result)
         return reference.glu(inputs[0][rows], **options).error(result[rows])
 
     def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
@@ -314,4 +318,9 @@ class Glu(Workload):
 
 
 def nbytes(*arrays: Array) -> int:
-    return sum(math.prod(x.shape) * x.itemsize for x in arrays)
+    return sum(
+        nbytes(x.values, x.scales)
+        if isinstance(x, QuantizedKV)
+        else math.prod(x.shape) * x.itemsize
+        for x in arrays
+    )
