@@ -8,6 +8,7 @@ the sanitizer knows, and unlike the test suite it starts quickly under it. It ne
 
 import sys
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
@@ -16,7 +17,7 @@ import cupy
 import numpy as np
 
 import treadle
-from treadle.reference import quantize
+from treadle.reference import dequantize, quantize
 
 Call = tuple[str, list[Any], dict[str, Any]]
 
@@ -88,6 +89,17 @@ def cache_calls() -> Iterator[Call]:
         yield "attention", [q[:6, None], *(quantize(x, "int4") for x in dense)], {}
 
 
+def append_calls() -> Iterator[Call]:
+    """Into the first and the last slot, among others."""
+    k, v, slots = normal(5, 3, 96), normal(5, 3, 32), np.array([20, -1, 0, 7, 6], np.int32)
+    plain = [normal(7, 3, *x.shape[1:]) for x in (k, v)]
+    formats = [[quantize(x, name, rotated=True) for x in plain] for name in ("int8", "int4", "fp8")]
+    rotary = {"q": normal(5, 6, 96), "cos": normal(5, 40), "sin": normal(5, 40)}
+    for caches in (plain, *formats, [quantize(x, "fp8", scale=0.05) for x in plain]):
+        for interleaved in (False, True):
+            yield "cache_append", [k, v, *caches, slots], {"interleaved": interleaved, **rotary}
+
+
 def other_calls() -> Iterator[Call]:
     for rows, depth, columns in ((1, 64, 72), (67, 33, 5), (130, 136, 72)):
         yield "matmul", [normal(6, rows, depth), normal(2, depth, columns)], {}
@@ -113,22 +125,40 @@ def to_gpu(value: Any) -> Any:
     return cupy.asarray(value) if isinstance(value, np.ndarray) else value
 
 
-def first(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple) else result
+def to_host(value: Any) -> Any:
+    if isinstance(value, treadle.QuantizedKV):
+        return dequantize(
+            replace(value, values=to_host(value.values), scales=to_host(value.scales))
+        )
+    return cupy.asnumpy(value)
+
+
+def result_of(name: str, arrays: list[Any], options: dict[str, Any]) -> Any:
+    """The first output, or all that an append writes to copies of its arguments."""
+    if name != "cache_append":
+        result = getattr(treadle, name)(*arrays, **options)
+        return to_host(result[0] if isinstance(result, tuple) else result)
+    arrays, options = deepcopy((arrays, options))
+    treadle.cache_append(*arrays, **options)
+    return np.concatenate([to_host(x).ravel() for x in (*arrays[2:4], options["q"])])
 
 
 def main(pattern: str = "*") -> int:
     cupy.cuda.set_allocator(None)
     ran, wrong = set(), 0
-    for name, arrays, options in (*attention_calls(), *cache_calls(), *other_calls()):
-        operation = getattr(treadle, name)
-        expected = first(operation(*arrays, **options)).astype(np.float32)
+    for name, arrays, options in (
+        *attention_calls(),
+        *cache_calls(),
+        *append_calls(),
+        *other_calls(),
+    ):
+        expected = result_of(name, arrays, options).astype(np.float32)
         gpu_arrays = [to_gpu(array) for array in arrays]
         gpu_options = {key: to_gpu(value) for key, value in options.items()}
         for kernel, refusal in treadle.explain(name, *gpu_arrays, **gpu_options).refusals.items():
             if refusal is not None or not fnmatch(f"{name}:{kernel}", pattern):
                 continue
-            result = first(operation(*gpu_arrays, **gpu_options, kernel=kernel)).get()
+            result = result_of(name, gpu_arrays, gpu_options | {"kernel": kernel})
             ran.add(f"{name}:{kernel}")
             if not np.abs(result - expected).max() <= TOLERANCE * np.abs(expected).max():
                 print(f"{kernel} differs from the CPU: {name} {arrays[0].shape} {list(options)}")
