@@ -22,6 +22,7 @@ from treadle.bench import (
     chart,
     command,
     machines,
+    serving,
     sweep,
     tables,
     timing,
@@ -158,6 +159,40 @@ def test_a_variant_and_its_peer_count_and_do_the_same_work(monkeypatch, workload
     assert reference.attention(*inputs, **options).error(peer().swapaxes(1, 2)) <= 1
     visible = treadle.attention_probs(*inputs[:2], **options).count_nonzero().item()
     assert workload.flops() == pytest.approx(4 * workload.head_dim * visible, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        serving.Decoding((40, 40)),
+        serving.Ragged((1, 70, 9), page_size=16),
+        serving.Speculative((40, 40), queries=4),
+        serving.Paged((32, 32), queries=32, page_size=16),
+        serving.Invariant((40, 3), page_size=1),
+        serving.Mixed((20, 33, 33), page_size=16),
+        serving.Quantized((40, 40), page_size=16, format="int4"),
+        serving.Append(32, page_size=16, format="fp8"),
+    ],
+    ids=lambda workload: workload.label(),
+)
+def test_serving_cases_are_checked_and_raced(machine, workload):
+    case = Case(f"{'gpu' if machine.device == 'cuda' else 'cpu'}-decode", workload)
+    (row,) = Runner(machine, Setting(machines.cpu_threads())).run(case)
+    assert (row.failure, row.peer_failures) == (None, {})
+    assert row.is_sound
+
+    inputs, options = workload.inputs(machine, "float16"), workload.options(machine, "float16")
+    result = getattr(treadle, workload.operation)(*inputs, **options)
+    inputs[0][(-1,) * inputs[0].ndim] += 100
+    if type(workload) is serving.Paged:
+        assert workload.error(inputs, options, workload.peers(machine, inputs)["dense"]()) <= 1
+    assert workload.error(inputs, options, result) > 1
+
+
+def test_decoding_counts_only_the_keys_that_it_reads():
+    workload = serving.Quantized((1, 70), page_size=16, format="int4")
+    inputs = workload.inputs(machines.Machine(), "float16")
+    assert workload.traffic(inputs, inputs[0]) == 2 * inputs[0].nbytes + 2 * 71 * 8 * (64 + 8)
 
 
 def test_a_case_may_name_its_kernels_and_its_peer():
