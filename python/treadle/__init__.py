@@ -3,6 +3,7 @@
 from treadle import _native
 from treadle._errors import (
     AxisError,
+    CacheFullError,
     DeviceError,
     DTypeError,
     Error,
@@ -10,6 +11,7 @@ from treadle._errors import (
     UnsupportedError,
 )
 from treadle._inspection import Device, Explanation, check, devices, explain, kernels
+from treadle._kv_cache import KVCache
 from treadle._operations import (
     attention,
     attention_probs,
@@ -29,12 +31,14 @@ __version__ = _native.version()
 
 __all__ = [
     "AxisError",
+    "CacheFullError",
     "DTypeError",
     "Device",
     "DeviceError",
     "Error",
     "Explanation",
     "InvalidValueError",
+    "KVCache",
     "QuantizedKV",
     "UnsupportedError",
     "attention",

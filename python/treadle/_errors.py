@@ -23,6 +23,10 @@ class UnsupportedError(Error, ValueError, NotImplementedError):
     """A request that no kernel of this build serves."""
 
 
+class CacheFullError(Error):
+    """A `KVCache` has too few free pages."""
+
+
 class DeviceError(Error):
     """The device is missing, or its runtime failed."""
 
