@@ -379,3 +379,82 @@ def test_a_model_that_computes_with_its_mask_is_refused(use):
     model.model.layers[0].self_attn.forward = lambda attention_mask, **_: use(attention_mask)
     with pytest.raises(treadle.UnsupportedError, match="computes with its attention mask"):
         model(tokens((1, 6)))
+
+
+# ---- Treadle's cache ----
+
+
+def assert_same_with_cache(stock, patched, inputs, **options):
+    options |= {"max_new_tokens": 6, "do_sample": False, "disable_compile": True}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = stock.generate(**inputs, **options)
+    result = patched.generate(**inputs, **options, past_key_values=integration.Cache(page_size=4))
+    assert result.sequences.tolist() == expected.sequences.tolist()
+    assert_same(result.logits, expected.logits)
+
+
+@each_device
+@pytest.mark.parametrize("architecture", DECODERS)
+def test_a_plain_cache_generates_the_same_tokens(device, architecture):
+    assert_same_with_cache(*stock_and_patched(architecture, device), batch("left", device))
+
+
+@pytest.mark.parametrize("padding", ["none", "right", "holes"])
+def test_a_cache_takes_any_padding_and_a_prompt_in_pieces(padding):
+    stock, patched = stock_and_patched("gemma2")
+    inputs, cache = batch(padding), integration.Cache(page_size=5)
+    ids, mask = inputs.values()
+    pieces = [
+        patched(ids[:, start:end], mask[:, :end], past_key_values=cache).logits
+        for start, end in [(0, 7), (7, 8), (8, 12)]
+    ]
+    assert_same(torch.cat(pieces, 1)[mask.bool()], stock(**inputs).logits[mask.bool()])
+
+
+def test_a_cache_follows_beams_and_rejected_drafts():
+    stock, patched = stock_and_patched("llama")
+    assert_same_with_cache(stock, patched, batch("left"), num_beams=3)
+    prompt = {"input_ids": tokens((1, 4)).repeat(1, 3)}
+    assert_same_with_cache(stock, patched, prompt, prompt_lookup_num_tokens=3)
+
+
+def test_a_copy_of_a_cache_continues_a_shared_prefix():
+    stock, patched = stock_and_patched("llama")
+    ids, prefix = tokens((1, 12)), integration.Cache(page_size=4)
+    patched(ids[:, :6], past_key_values=prefix)
+    cache = copy.deepcopy(prefix)
+    cache.batch_repeat_interleave(2)
+    both = torch.cat([ids, torch.cat([ids[:, :6], ids[:, :6]], 1)])
+    assert_same(patched(both[:, 6:], past_key_values=cache).logits, stock(both).logits[:, 6:])
+    assert (prefix.get_seq_length(), cache.get_seq_length()) == (6, 12)
+    with pytest.raises(treadle.InvalidValueError, match="holds a batch of 2, but got one of 1"):
+        patched(ids, past_key_values=cache)
+    cache.reset()
+    assert_same(patched(ids, past_key_values=cache).logits, stock(ids).logits)
+
+
+@each_device
+def test_a_quantized_cache_is_read_as_it_is_stored(device, calls):
+    stock, patched = stock_and_patched("llama", device)
+    ids = tokens((2, 40), device)
+    expected, errors, sizes = stock(ids).logits, [], []
+    for format in ("int8", "fp8", "int4"):
+        calls.clear()
+        cache = integration.Cache(format)
+        pieces = [patched(part, past_key_values=cache).logits for part in ids.split(39, 1)]
+        errors.append(((torch.cat(pieces, 1) - expected).norm() / expected.norm()).item())
+        sizes.append(cache.nbytes)
+        read = [x for name, arguments, *_ in calls if name == "attention" for x in arguments[1:]]
+        assert [(x.format, x.rotated) for x in read] == [(format, True)] * 8
+    # Rounding alone leaves errors of 0.5%, 2.5% and 9% in the keys and the values.
+    assert errors == sorted(errors)
+    assert errors[0] < 0.03
+    assert sizes[2] / sizes[0] == 4.5 / 8.5
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_other_attention_cannot_read_the_cache(implementation):
+    model = build("llama")
+    model.set_attn_implementation(implementation)
+    with pytest.raises(treadle.UnsupportedError, match="only Treadle's attention can read"):
+        model(tokens((1, 4)), past_key_values=integration.Cache())

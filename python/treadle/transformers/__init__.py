@@ -1,7 +1,8 @@
 """Runs Hugging Face Transformers models on Treadle, for inference.
 
 `register()` adds attn_implementation="treadle". `patch(model)` selects it in a loaded model, and
-routes the model's linear layers and gated MLPs through Treadle too.
+routes the model's linear layers and gated MLPs through Treadle too. `Cache` is a paged cache for
+such a model, which may be quantized.
 """
 
 from typing import Any, TypeVar
@@ -10,10 +11,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from treadle._errors import DTypeError, UnsupportedError
 from treadle.transformers._attention import attention
+from treadle.transformers._cache import Cache
 from treadle.transformers._layers import patch_layers
 from treadle.transformers._masks import describe_mask
 
-__all__ = ["patch", "register"]
+__all__ = ["Cache", "patch", "register"]
 
 _NAME = "treadle"
 

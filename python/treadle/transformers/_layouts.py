@@ -32,7 +32,7 @@ class Dense:
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any
     ) -> Tensor:
-        if self.key_count < k.shape[1]:
+        if "page_table" not in options and self.key_count < k.shape[1]:
             k, v = k[:, : self.key_count], v[:, : self.key_count]
             bias = None if bias is None else bias[..., : self.key_count]
         options |= {name: x.to(q.device) for name, x in self.tensors.items()}

@@ -50,15 +50,16 @@ class Mask:
     build: Callable[[], Tensor]  # the tensor itself
     _layouts: dict[bool, Layout] = field(default_factory=dict, init=False)
 
-    def layout(self, offsets: Offsets, has_bias: bool) -> Layout:
-        if has_bias not in self._layouts:
-            layout = self._band_layout(offsets, has_bias)
-            self._layouts[has_bias] = layout or layout_of_tensor(
-                self.build(), self.shape, offsets, has_bias
+    def layout(self, offsets: Offsets, keeps_rows: bool) -> Layout:
+        """With `keeps_rows` it is never packed: a bias and pages count from the start of a row."""
+        if keeps_rows not in self._layouts:
+            layout = self._band_layout(offsets, keeps_rows)
+            self._layouts[keeps_rows] = layout or layout_of_tensor(
+                self.build(), self.shape, offsets, keeps_rows
             )
-        return self._layouts[has_bias]
+        return self._layouts[keeps_rows]
 
-    def _band_layout(self, offsets: Offsets, has_bias: bool) -> Layout | None:
+    def _band_layout(self, offsets: Offsets, keeps_rows: bool) -> Layout | None:
         if self.band is None:
             return None
         causal, window = self.band.causal, self.band.window
@@ -70,13 +71,13 @@ class Mask:
             return None
         keys = None if self.real_keys is None else self.real_keys[:, :used]
         is_encoder = self.band == _Band(causal=False) and query_count == key_count
-        if is_encoder and keys is not None and offsets is None and not has_bias:
+        if is_encoder and keys is not None and offsets is None and not keeps_rows:
             return Dense(used) if keys.all() else from_real_keys(keys)
 
         padding = {} if keys is None else hide_padding(keys)
         if offsets is not None:
             is_whole = used == key_count and not padding and (window is None or end == used)
-            return Packed(*offsets, causal, window) if is_whole and not has_bias else None
+            return Packed(*offsets, causal, window) if is_whole and not keeps_rows else None
         # Alignment at the bottom right would follow the end of each row's real keys.
         if (causal or window) and (end != used or "kv_lengths" in padding):
             return Dense(used, causal, window, "top_left", self.first_query, padding)
@@ -171,7 +172,7 @@ def _is_same(value: object, known: object) -> bool:
 
 
 def layout_of_tensor(
-    mask: Tensor, shape: tuple[int, int, int, int], offsets: Offsets, has_bias: bool
+    mask: Tensor, shape: tuple[int, int, int, int], offsets: Offsets, keeps_rows: bool
 ) -> Layout:
     """The layout of a boolean or additive mask that broadcasts to `shape`, [B, H, Sq, Sk]."""
     if mask.ndim != 4 or any(n not in (1, full) for n, full in zip(mask.shape, shape, strict=True)):
@@ -189,8 +190,8 @@ def layout_of_tensor(
 
     if is_additive and (visible & (mask != 0)).any():
         return Dense(key_count, tensors={"bias": torch.where(visible, mask, -math.inf)})
-    # Sequences run on the fastest kernels, but a bias counts from the start of a row.
-    if not has_bias and visible.shape[1] == 1:
+    # Sequences run on the fastest kernels.
+    if not keeps_rows and visible.shape[1] == 1:
         layout = as_sequences(visible.expand(batch, 1, query_count, key_count)[:, 0])
         if layout is not None:
             return layout
