@@ -126,10 +126,10 @@ def test_s_dmask_explains_the_output(device, packed):
 
 def test_what_is_not_supported_is_named():
     q, cu = torch.zeros(4, 1, 8), torch.tensor([0, 4], dtype=torch.int32)
-    with pytest.raises(treadle.UnsupportedError, match="block_table is not supported"):
-        flash_attn.flash_attn_varlen_func(q, q, q, cu, cu, 4, 4, block_table=cu)
-    with pytest.raises(treadle.UnsupportedError, match="flash_attn_with_kvcache"):
-        flash_attn.flash_attn_with_kvcache(q, q, q)
+    with pytest.raises(treadle.UnsupportedError, match="S_dmask of pages"):
+        flash_attn.flash_attn_varlen_func(
+            q, q, q, cu, cu, 4, 4, 0.5, return_attn_probs=True, block_table=cu
+        )
     with pytest.raises(treadle.UnsupportedError, match="convert_mask"):
         flash_blocksparse_attn_func(q, cu, cu, 0.0, 4, convert_mask=False)
     with pytest.raises(treadle.InvalidValueError, match=r"qkv has shape \[1, 4, 1, 8\]"):

@@ -4,11 +4,14 @@ They return out, or with `return_attn_probs` (out, lse, S_dmask). Results repeat
 whatever `deterministic` is, and no kernel relies on a `max_seqlen`.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from treadle._errors import UnsupportedError, refuse_options
+import treadle
+from treadle._errors import InvalidValueError, UnsupportedError
 from treadle._frameworks import Array
+from treadle.compat.flash_attn._caches import lengths_of, page_table_of, positions_after, slots_of
 from treadle.compat.flash_attn._calls import Length, attend, attend_as_version_1, unstack, window_of
 
 
@@ -113,16 +116,19 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Array | None = None,
 ) -> Any:
-    """q is [Tq, H, D], and k and v are [Tk, Hk, D]. `block_table` is refused."""
+    """q is [Tq, H, D], and k and v are [Tk, Hk, D], or with `block_table` pages of any size."""
+    keys = {"cu_seqlens_k": cu_seqlens_k}
     if block_table is not None:
-        refuse_options("flash_attn_varlen_func", block_table=True)
+        if dropout_p and return_attn_probs:
+            raise UnsupportedError("flash_attn_varlen_func: S_dmask of pages is not supported")
+        keys = {"page_table": block_table, "kv_lengths": cu_seqlens_k[1:] - cu_seqlens_k[:-1]}
     return attend(
         (q, k, v),
         dropout_p,
         return_attn_probs,
         (max_seqlen_q, max_seqlen_k),
         cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
+        **keys,
         scale=softmax_scale,
         causal=causal,
         window=window_of(window_size),
@@ -202,9 +208,73 @@ def flash_attn_varlen_kvpacked_func(
     )
 
 
-def flash_attn_with_kvcache(*_: object, **__: object) -> NoReturn:
-    """Is refused. The name exists because programs import it whether or not they call it."""
-    raise UnsupportedError("flash_attn_with_kvcache: appending to a KV cache is not supported")
+def flash_attn_with_kvcache(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    cache_seqlens: Length | None = None,
+    cache_batch_idx: Array | None = None,
+    cache_leftpad: Array | None = None,
+    block_table: Array | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Array | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v to the caches from `cache_seqlens` on, and attends to all that they then hold.
+
+    The caches are [B or more, S, Hk, D], or with `block_table` pages of any size. Returns out, or
+    (out, lse). q and `cache_seqlens` are left as they are.
+    """
+    window, lengths = window_of(window_size), lengths_of(cache_seqlens, q)
+    table = page_table_of(cache_batch_idx, block_table)
+    if table is None:
+        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
+
+    if any(x is not None for x in (k, v, rotary_cos, rotary_sin)):
+        if k is None or v is None or lengths is None:
+            raise InvalidValueError(
+                "flash_attn_with_kvcache: appending, and rotary embedding, need all of k, v and "
+                "cache_seqlens"
+            )
+        positions = positions_after(lengths, k.shape[1])
+        rotary: dict[str, Any] = {}
+        if rotary_cos is not None or rotary_sin is not None:
+            rotary = {"cos": rotary_cos, "sin": rotary_sin, "interleaved": rotary_interleaved}
+            steps = q.shape[1] if causal or window else 1
+            q = treadle.rope(q, positions=positions_after(lengths, steps), **rotary)
+            rotary["positions"] = positions
+        treadle.cache_append(k, v, k_cache, v_cache, slots_of(positions, table, k_cache), **rotary)
+        lengths = lengths + k.shape[1]
+    elif lengths is None and table is not None:
+        lengths = lengths_of(table.shape[-1] * k_cache.shape[1], q)
+
+    results = treadle.attention(
+        q,
+        k_cache,
+        v_cache,
+        scale=softmax_scale,
+        causal=causal,
+        window=window,
+        softcap=softcap or None,
+        alibi_slopes=alibi_slopes,
+        kv_lengths=lengths,
+        kv_starts=cache_leftpad,
+        page_table=table,
+        num_splits=num_splits or None,
+        return_lse=return_softmax_lse,
+    )
+    if return_softmax_lse:
+        results[1].masked_fill_(results[1] == -math.inf, math.inf)
+    return results
 
 
 # ---- flash-attn 1, whose causal mask is aligned top left ----
