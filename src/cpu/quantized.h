@@ -1,10 +1,12 @@
 // Decodes the rows of a quantized cache, and rotates their groups.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
 #include <numbers>
+#include <type_traits>
 
 #include "core/butterfly.h"
 #include "core/quantized.h"
@@ -38,18 +40,39 @@ TREADLE_INLINE Halves sign_extend_to_halves(Bytes bytes) {
 #endif
 }
 
-// `lanes` channels times `scale`, from the dense bytes that hold them.
+// Calls `body(format)` with a quantized format as a compile-time constant.
+template <class Body>
+TREADLE_INLINE void with_format(CacheFormat format, const Body& body) {
+  using enum CacheFormat;
+  if (format == int8) return body(std::integral_constant<CacheFormat, int8>{});
+  if (format == int4) return body(std::integral_constant<CacheFormat, int4>{});
+  body(std::integral_constant<CacheFormat, fp8>{});
+}
+
+// In a dense row, of an even channel.
+constexpr int64_t bytes_before(CacheFormat format, int64_t channel) {
+  return format == CacheFormat::int4 ? channel >> 1 : channel;
+}
+
+// What `decode` needs a scale multiplied by: an FP8 code in a float16's bits is this much too
+// small.
+constexpr float code_unit(CacheFormat format) { return format == CacheFormat::fp8 ? 256 : 1; }
+
+// `lanes` channels, from the dense bytes that hold them and their scale times `code_unit`.
 template <CacheFormat format>
-TREADLE_INLINE Vec decode(const uint8_t* source, Vec scale) {
+TREADLE_INLINE Vec decode(const uint8_t* source, float scale) {
   if constexpr (format == CacheFormat::int4) {
     // Each lane takes the word that holds its nibble.
-    std::array<uint32_t, 2> words{};
-    std::memcpy(words.data(), source, lanes / 2);
-    const Bits word = lane_indices() < 8 ? Bits{} + words[0] : Bits{} + words[1];
+    const auto word_at = [source](int offset) TREADLE_INLINE_LAMBDA {
+      uint32_t word = 0;
+      std::memcpy(&word, source + offset, std::min(lanes / 2, 4));
+      return Bits{} + word;
+    };
+    const Bits word = lanes <= 8 ? word_at(0) : lane_indices() < 8 ? word_at(0) : word_at(4);
     const Bits nibbles = word >> std::bit_cast<Bits>(lane_indices() % 8 * 4);
 #if defined(TREADLE_ISA_AVX512)
-    const Vec levels = __builtin_convertvector(lane_indices() - 8, Vec) * scale;
-    return _mm512_permutexvar_ps(std::bit_cast<__m512i>(nibbles), levels);
+    const Vec codes = __builtin_convertvector(lane_indices() - 8, Vec);
+    return _mm512_permutexvar_ps(std::bit_cast<__m512i>(nibbles), codes) * scale;
 #else
     return __builtin_convertvector(std::bit_cast<Ints>(nibbles & 15) - 8, Vec) * scale;
 #endif
@@ -59,10 +82,10 @@ TREADLE_INLINE Vec decode(const uint8_t* source, Vec scale) {
     if constexpr (format == CacheFormat::int8) {
       return __builtin_convertvector(sign_extend(bytes), Vec) * scale;
     } else {
-      // Moved into a float16, a code is 256 times too small. The one magnitude that carries into
-      // the exponent's top bit is NaN, and with that bit set it is a float16 NaN too.
+      // The one magnitude that carries into the exponent's top bit is NaN, and with that bit set it
+      // is a float16 NaN too.
       const Halves half = sign_extend_to_halves(bytes) << 7 & 0xbf80;
-      return widen<Float16>(half | ((half + 0x80) & 0x4000)) * 256 * scale;
+      return widen<Float16>(half | ((half + 0x80) & 0x4000)) * scale;
     }
   }
 }

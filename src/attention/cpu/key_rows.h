@@ -47,142 +47,149 @@ struct KeyRange {
   bool empty() const { return end <= begin; }
 };
 
-// Where a key lies on the first two axes of k and v.
-struct KeyPlace {
-  int batch;
-  int row;
-};
-
-// The places of one sequence's keys. Only those that some query sees may be asked for.
-class KeyPlaces {
+// The rows of one head of a tensor that belong to one sequence, in pages or not. Only those of keys
+// that some query sees may be asked for, since the other entries of a page table may hold anything.
+class HeadRows {
  public:
-  KeyPlaces(const PageTable& table, int sequence, int first_row)
-      : table_(table), sequence_(sequence), first_row_(first_row) {}
+  HeadRows(const View& view, int element_bytes, const PageTable& table, int sequence, int first_row,
+           int head)
+      : table_(&table),
+        first_(static_cast<const std::byte*>(view.data) +
+               view.index(table ? 0 : sequence, first_row, head) * element_bytes),
+        page_bytes_(view.batch_stride * element_bytes),
+        row_bytes_(view.row_stride * element_bytes),
+        sequence_(sequence) {}
 
-  KeyPlace operator[](int key) const {
-    if (!table_) return {sequence_, first_row_ + key};
-    return {table_.page(sequence_, key / table_.page_size), key % table_.page_size};
+  const std::byte* operator[](int key) const {
+    return *table_ ? page(key / table_->page_size) + key % table_->page_size * row_bytes_
+                   : first_ + key * row_bytes_;
   }
 
-  // The same for a range, with one division.
-  void find(KeyRange keys, KeyPlace* places) const {
-    if (!table_) {
-      for (int key = keys.begin; key < keys.end; ++key) *places++ = {sequence_, first_row_ + key};
+  // Calls `body(key - keys.begin, row)` for each key of a range that is not empty. Divides once.
+  template <class Body>
+  TREADLE_INLINE void for_each(KeyRange keys, const Body& body) const {
+    const int64_t step = row_bytes_;
+    const std::byte* row = (*this)[keys.begin];
+    if (!*table_) {
+      for (int at = 0; at < keys.count(); ++at) body(at, row + at * step);
       return;
     }
-    int entry = keys.begin / table_.page_size;
-    int row = keys.begin % table_.page_size;
-    for (int key = keys.begin; key < keys.end; ++key) {
-      *places++ = {table_.page(sequence_, entry), row};
-      if (++row == table_.page_size) {
-        row = 0;
-        ++entry;
+    const int page_size = table_->page_size;
+    int entry = keys.begin / page_size;
+    int page_end = page_size - keys.begin % page_size;
+    for (int at = 0; at < keys.count(); ++at, row += step) {
+      if (at == page_end) {
+        row = page(++entry);
+        page_end += page_size;
       }
+      body(at, row);
     }
   }
 
  private:
-  PageTable table_;
-  int sequence_;
-  int first_row_;
-};
-
-// The rows of one head of a tensor.
-struct HeadRows {
-  const std::byte* first;
-  int64_t batch_bytes;  // from one to the next, as is row_bytes
-  int64_t row_bytes;
-  int64_t channel_stride;
-
-  HeadRows(const View& view, int element_bytes, int head)
-      : first(static_cast<const std::byte*>(view.data) + view.index(0, 0, head) * element_bytes),
-        batch_bytes(view.batch_stride * element_bytes),
-        row_bytes(view.row_stride * element_bytes),
-        channel_stride(view.channel_stride) {}
-
-  const std::byte* operator[](KeyPlace place) const {
-    return first + place.batch * batch_bytes + place.row * row_bytes;
+  const std::byte* page(int entry) const {
+    return first_ + table_->page(sequence_, entry) * page_bytes_;
   }
+
+  const PageTable* table_;
+  const std::byte* first_;
+  int64_t page_bytes_;  // from one to the next, as is row_bytes_
+  int64_t row_bytes_;
+  int sequence_;
 };
 
-// The keys, or the values, of one head.
+// The keys, or the values, of one sequence and head. Rotated groups stay rotated.
 class KeyRows {
  public:
-  KeyRows(const View& view, const Quantization& storage, DType dtype, int head, int channels)
-      : rows_(view, storage ? 1 : size_of(dtype), head),
-        scales_(storage.scales, sizeof(Float16), head),
-        tensor_scale_(storage.tensor_scale),
-        format_(storage.format),
-        dtype_(dtype),
+  KeyRows(const Problem& problem, const View& view, const Quantization& storage, int channels,
+          int sequence, int first_row, int head)
+      : storage_(&storage),
+        rows_(view, storage ? 1 : size_of(problem.dtype), problem.page_table, sequence, first_row,
+              head),
+        scales_(storage.scales, sizeof(Float16), problem.page_table, sequence, first_row, head),
+        channel_stride_(view.channel_stride),
+        dtype_(problem.dtype),
         channels_(channels),
-        bytes_(storage ? channels * bits_of(storage.format) / 8 : channels * size_of(dtype)) {}
+        bytes_(storage ? channels * bits_of(storage.format) / 8 : channels * size_of(dtype_)) {}
 
+  CacheFormat format() const { return storage_->format; }
   int channels() const { return channels_; }
 
-  // Whether its rows are whole vectors of the problem's dtype, which `load` can read as they lie.
-  bool is_loadable() const {
-    return format_ == CacheFormat::plain && rows_.channel_stride == 1 && channels_ % lanes == 0;
+  // Whether each row is a dense run of whole vectors.
+  bool is_dense() const { return channel_stride_ == 1 && channels_ % lanes == 0; }
+
+  void locate(KeyRange keys, const void** rows) const {
+    rows_.for_each(keys, [rows](int at, const std::byte* row) { rows[at] = row; });
   }
 
-  const std::byte* operator[](KeyPlace place) const { return rows_[place]; }
+  // Gives the scales of up to `tile` quantized keys as [group][tile], for `decode`.
+  template <int tile>
+  void read_scales(KeyRange keys, float* floats) const {
+    const int count = channels_ / cache_group * tile;
+    const float unit = code_unit(format());
+    if (!storage_->has_groups)
+      return std::fill(floats, floats + count, *storage_->tensor_scale * unit);
+    std::array<Float16, max_head_dim / cache_group * tile> halves;
+    std::fill_n(halves.data(), count, Float16{});
+    const int64_t stride = storage_->scales.channel_stride;
+    scales_.for_each(keys, [&](int key, const std::byte* row) TREADLE_INLINE_LAMBDA {
+      const auto* scale = reinterpret_cast<const Float16*>(row);
+      for (int at = key; at < count; at += tile, scale += stride) halves[at] = *scale;
+    });
+    for (int at = 0; at < count; at += lanes) store(floats + at, load(&halves[at]) * unit);
+  }
 
-  // Copies `count` rows as floats, each followed by zeros up to a whole vector. Rotated groups stay
-  // rotated. With each row it prefetches one of the `ahead` that follow them in `places`.
-  void stage(const KeyPlace* places, int count, int ahead, float* floats, int64_t stride) const {
-    const KeyRows self = *this;  // which no store to `floats` can change
-    const auto for_each_row = [&](const auto& convert) TREADLE_INLINE_LAMBDA {
-      for (int key = 0; key < count; ++key) {
-        if (key < ahead) self.prefetch(places[count + key]);
-        convert(places[key], floats + key * stride);
-      }
-    };
-    const auto decode_rows = [&]<CacheFormat format>() {
-      for_each_row([&](KeyPlace place, float* row)
-                       TREADLE_INLINE_LAMBDA { self.decode_row<format>(place, row); });
-    };
-    if (format_ == CacheFormat::int8) return decode_rows.operator()<CacheFormat::int8>();
-    if (format_ == CacheFormat::int4) return decode_rows.operator()<CacheFormat::int4>();
-    if (format_ == CacheFormat::fp8) return decode_rows.operator()<CacheFormat::fp8>();
-    with_element(dtype_, [&]<class Element>(Element) {
-      for_each_row([&](KeyPlace place, float* row) TREADLE_INLINE_LAMBDA {
-        widen_row(reinterpret_cast<const Element*>(self[place]), self.rows_.channel_stride,
-                  self.channels_, row, [](Vec v) { return v; });
+  // Copies rows as floats, each followed by zeros up to a whole vector.
+  void stage(KeyRange keys, float* floats, int64_t stride) const {
+    if (*storage_) return stage_codes(keys, floats, stride);
+    with_element(dtype_, [&, step = channel_stride_, channels = channels_]<class Element>(Element) {
+      rows_.for_each(keys, [&](int key, const std::byte* row) TREADLE_INLINE_LAMBDA {
+        widen_row(reinterpret_cast<const Element*>(row), step, channels, floats + key * stride,
+                  [](Vec v) { return v; });
       });
     });
   }
 
-  TREADLE_INLINE void prefetch(KeyPlace place) const {
-    if (rows_.channel_stride == 1) prefetch_row(rows_[place], bytes_);
-    if (has_groups()) __builtin_prefetch(scales_[place], 0, 2);
+  TREADLE_INLINE void prefetch(int key) const {
+    if (channel_stride_ == 1) prefetch_row(rows_[key], bytes_);
+    if (storage_->has_groups) __builtin_prefetch(scales_[key], 0, 2);
+  }
+
+  TREADLE_INLINE void prefetch_scales(KeyRange keys) const {
+    if (!storage_->has_groups || keys.empty()) return;
+    scales_.for_each(keys, [](int, const std::byte* row)
+                               TREADLE_INLINE_LAMBDA { __builtin_prefetch(row, 0, 2); });
   }
 
  private:
-  bool has_groups() const { return format_ != CacheFormat::plain && tensor_scale_ == nullptr; }
-
-  template <CacheFormat format>
-  TREADLE_INLINE void decode_row(KeyPlace place, float* floats) const {
-    const auto* bytes = reinterpret_cast<const uint8_t*>(rows_[place]);
+  void stage_codes(KeyRange keys, float* floats, int64_t stride) const {
+    constexpr int tile = 16;
+    std::array<float, max_head_dim / cache_group * tile> scales;
     std::array<uint8_t, max_head_dim> gathered;
-    if (rows_.channel_stride != 1) {
-      for (int at = 0; at < bytes_; ++at) gathered[at] = bytes[at * rows_.channel_stride];
-      bytes = gathered.data();
-    }
-    const auto* scales = reinterpret_cast<const uint16_t*>(scales_[place]);
-    for (int64_t group = 0; group < channels_ / cache_group; ++group) {
-      const Vec scale = tensor_scale_ != nullptr
-                            ? splat(*tensor_scale_)
-                            : widen<Float16>(Halves{} + scales[group * scales_.channel_stride]);
-      unroll<vectors_per_group>([&](auto v) TREADLE_INLINE_LAMBDA {
-        const int64_t channel = group * cache_group + v * lanes;
-        store(floats + channel, decode<format>(bytes + channel / 2 * (bits_of(format) / 4), scale));
+    for (int first = keys.begin; first < keys.end; first += tile, floats += tile * stride) {
+      const KeyRange some{first, std::min(first + tile, keys.end)};
+      read_scales<tile>(some, scales.data());
+      with_format(format(), [&, channels = channels_](auto format) {
+        rows_.for_each(some, [&](int key, const std::byte* row) TREADLE_INLINE_LAMBDA {
+          const auto* codes = reinterpret_cast<const uint8_t*>(row);
+          if (channel_stride_ != 1) {
+            for (int at = 0; at < bytes_; ++at) gathered[at] = codes[at * channel_stride_];
+            codes = gathered.data();
+          }
+          for (int at = 0; at < channels; at += lanes) {
+            store(floats + key * stride + at,
+                  decode<format>(codes + bytes_before(format, at),
+                                 scales[at / cache_group * tile + key]));
+          }
+        });
       });
     }
   }
 
+  const Quantization* storage_;
   HeadRows rows_;
   HeadRows scales_;
-  const float* tensor_scale_;
-  CacheFormat format_;
+  int64_t channel_stride_;
   DType dtype_;
   int channels_;
   int bytes_;  // of a dense row

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <memory>
 #include <utility>
 
@@ -142,10 +141,8 @@ class ManyRows {
   }
 
   void stage(int first_key, int keys) {
-    std::array<KeyPlace, key_tile> places;
-    task_.places.find({first_key, first_key + keys}, places.data());
-    task_.keys.stage(places.data(), keys, 0, keys_.data(), stride_);
-    task_.values.stage(places.data(), keys, 0, values_.data(), stride_);
+    task_.keys.stage({first_key, first_key + keys}, keys_.data(), stride_);
+    task_.values.stage({first_key, first_key + keys}, values_.data(), stride_);
     std::fill(&keys_[keys * stride_], &keys_[(keys + strip - 1) * stride_],
               0.0F);  // for a last strip
     next_prefetch_ = first_key + keys;

@@ -50,7 +50,6 @@ class Task {
   const CpuTile& tile;
   const Scale scale;
   const bool has_score_options;
-  const KeyPlaces places;
   const KeyRows keys;
   const KeyRows values;
 
@@ -126,9 +125,8 @@ class Task {
   }
 
   TREADLE_INLINE void prefetch_key(int key) const {
-    const KeyPlace place = places[key];
-    keys.prefetch(place);
-    values.prefetch(place);
+    keys.prefetch(key);
+    values.prefetch(key);
   }
 
   TREADLE_INLINE void prefetch_result(int row) const {
@@ -151,9 +149,10 @@ class Task {
         tile(tile),
         scale(problem),
         has_score_options(problem.scores.any()),
-        places(problem.page_table, tile.sequence, sequence.keys.first),
-        keys(problem.k, problem.k_storage, problem.dtype, kv_head, problem.head_dim),
-        values(problem.v, problem.v_storage, problem.dtype, kv_head, problem.value_dim),
+        keys(problem, problem.k, problem.k_storage, problem.head_dim, tile.sequence,
+             sequence.keys.first, kv_head),
+        values(problem, problem.v, problem.v_storage, problem.value_dim, tile.sequence,
+               sequence.keys.first, kv_head),
         queries_(sequence.queries),
         band_(sequence.band),
         diagonal_(sequence.diagonal),
