@@ -139,7 +139,8 @@ def test_k_and_v_differ(device, dtype, k_storage, v_storage):
 @pytest.mark.parametrize("distribution", ["peaked", "outliers"])
 @pytest.mark.parametrize("storage", ["int8 rotated", "int4", "fp8"])
 def test_hard_distributions(device, distribution, storage):
-    batch = Batch.of(16, [600, 70], 128, distribution=distribution).stored(storage)
+    """Rounding a few huge keys decides the error, so it takes many rows for a typical worst."""
+    batch = Batch.of(80, [600, 100], 128, heads=4, distribution=distribution).stored(storage)
     check(device, **batch.paged(16), causal=True)
 
 
