@@ -89,7 +89,7 @@ struct PageTable {
 
   TREADLE_HOST_DEVICE explicit constexpr operator bool() const { return page_size != 0; }
 
-  // Only the entries of a sequence's keys from its start up to its length may be read.
+  // Only entries that hold a key within some query's band may be read.
   TREADLE_HOST_DEVICE constexpr int page(int sequence, int entry) const {
     return data[sequence * batch_stride + entry * entry_stride];
   }

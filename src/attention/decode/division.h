@@ -61,8 +61,11 @@ class Division {
         key_rows_(key_rows),
         most_queries_(most_queries),
         group_size_(problem.group_size()),
-        parts_per_head_(std::min(most_parts, pieces_of(ceil_div(problem.keys.rows, key_rows)) *
-                                                 std::min(problem.queries.rows, few_queries))) {}
+        most_pieces_(pieces_of(ceil_div(problem.keys.rows, key_rows))),
+        parts_per_head_(
+            std::min(most_parts, most_pieces_ * std::min(problem.queries.rows, few_queries))),
+        parts_follow_queries_(problem.packed && int64_t{problem.queries.rows} * most_pieces_ <
+                                                    int64_t{problem.batch} * parts_per_head_) {}
 
   TREADLE_HOST_DEVICE constexpr const Problem& problem() const { return problem_; }
   TREADLE_HOST_DEVICE constexpr int group_size() const { return group_size_; }
@@ -82,7 +85,8 @@ class Division {
   // The rows of parts that the workspace must hold.
   constexpr int64_t part_rows(int blocks) const {
     if (!has_fixed_cuts()) return int64_t{2} * blocks * most_rows();
-    return int64_t{problem_.batch} * problem_.heads * parts_per_head_;
+    return most_pieces_ == 1 ? 0
+                             : parts_before(problem_.batch, problem_.queries.rows) * problem_.heads;
   }
 
   TREADLE_HOST_DEVICE constexpr Extent extent(const Sequence& sequence) const {
@@ -107,10 +111,12 @@ class Division {
   TREADLE_HOST_DEVICE constexpr Seam fixed_seam(const Sequence& sequence, int batch,
                                                 int kv_head) const {
     const Extent own = extent(sequence);
-    const int64_t heads_before = int64_t{batch} * problem_.heads + int64_t{kv_head} * group_size_;
-    return {{batch, kv_head, sequence.queries.first, 0, sequence.queries.count * group_size_},
-            ceil_div(own.steps, own.piece_steps),
-            heads_before * parts_per_head_};
+    const int rows = sequence.queries.count * group_size_;
+    const int parts = ceil_div(own.steps, own.piece_steps);
+    return {{batch, kv_head, sequence.queries.first, 0, rows},
+            parts,
+            parts_before(batch, sequence.queries.first) * problem_.heads +
+                int64_t{kv_head} * rows * parts};
   }
 
   TREADLE_HOST_DEVICE constexpr Segment segment(const Sequence& sequence, const Extent& extent,
@@ -135,6 +141,12 @@ class Division {
  private:
   static constexpr int most_parts = 128;  // of one head's queries together
 
+  // With fixed cuts, each sequence has room for the most parts that any may need, or each packed
+  // query has, whichever is less. This is one head's room before a sequence and its first query.
+  TREADLE_HOST_DEVICE constexpr int64_t parts_before(int64_t batch, int64_t query_row) const {
+    return parts_follow_queries_ ? query_row * most_pieces_ : batch * parts_per_head_;
+  }
+
   // Twice the square root or so: enough pieces to spread one sequence over a GPU, and yet long
   // enough for a large batch not to notice.
   TREADLE_HOST_DEVICE constexpr int pieces_of(int steps) const {
@@ -149,7 +161,9 @@ class Division {
   unsigned key_rows_;
   int most_queries_;
   int group_size_;
-  int parts_per_head_;
+  int most_pieces_;
+  int parts_per_head_;  // of one sequence
+  bool parts_follow_queries_;
 };
 
 // One block's stretch of the line of steps.

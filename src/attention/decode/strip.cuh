@@ -65,7 +65,7 @@ class Strip {
       const float2 totals = softmax_.totals(row);
       if (first_row_ + cuda::fragment_row(row) < segment_.rows.count) {
         float* const own = rows + cuda::fragment_row(row) * Shape{head_dim}.result_pitch();
-        *reinterpret_cast<float2*>(own + head_dim) = totals;
+        if (member == 0) *reinterpret_cast<float2*>(own + head_dim) = totals;
 #pragma unroll
         for (int i = 0; i < out_.per_row; ++i) {
           float* const in_first_group =

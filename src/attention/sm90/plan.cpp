@@ -99,8 +99,9 @@ const char* refuse(const Problem& problem, int head_dim, int value_dim, bool is_
 
 const char* refuse_mixed(const Problem& problem, const Device& device, int head_dim) {
   if (const char* reason = refuse_options(problem, {Option::quantized})) return reason;
-  if (problem.page_table && problem.kv_starts)
-    return "does not take page_table together with kv_starts";
+  if (problem.kv_starts && (problem.page_table || problem.batch_invariant)) {
+    return "does not take kv_starts together with page_table or batch_invariant";
+  }
   if (const char* reason = refuse_general(problem)) return reason;
   if (const char* reason = refuse_tensors(problem, head_dim, head_dim)) return reason;
   return decode::refuse(problem, device, {head_dim});

@@ -144,12 +144,14 @@ class Producer {
     at.advance();
   }
 
-  // The keys from a step's `row` on, as far as a box goes. It is empty past the last.
+  // The keys from a step's `row` on, as far as a box goes. It is empty if no query sees them, since
+  // their page may have been freed.
   __device__ __forceinline__ Box paged_box(const Tile& tile, KeyStep step, int row) const {
     const PageTable& table = arguments_.schedule.problem().page_table;
-    const int count = min(tile.keys.count - step.offset() - row, arguments_.box_rows);
-    if (row >= shape.key_rows || count <= 0) return {};
-    const unsigned key = tile.first_key + step.offset() + row;
+    const int first = step.offset() + row;
+    const int count = min(tile.band().key_end(tile.queries.count - 1) - first, arguments_.box_rows);
+    if (row >= shape.key_rows || count <= 0 || first + count <= tile.band().key_begin(0)) return {};
+    const unsigned key = tile.first_key + first;
     const int page = table.page(tile.batch, key / table.page_size);
     if (table.holds(page))
       return {page, tile.kv_head, static_cast<int>(key % table.page_size), count};

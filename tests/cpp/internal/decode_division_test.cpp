@@ -21,18 +21,21 @@ struct Batch {
   Masking masking;
   int splits = 0;
   bool batch_invariant = false;
+  std::vector<int32_t> offsets;  // of packed queries
 
   Problem problem() const {
-    return {.queries = {.rows = 40},
-            .keys = {.rows = 300},
-            .batch = static_cast<int>(keys.size()),
-            .heads = 2 * group_size,
-            .kv_heads = 2,
-            .masking = masking,
-            .q_lengths = {queries.data(), 1, true},
-            .kv_lengths = {keys.data(), 1, true},
-            .splits = splits,
-            .batch_invariant = batch_invariant};
+    return {
+        .queries = offsets.empty() ? RowLayout{40} : RowLayout{offsets.back(), offsets.data(), 1},
+        .keys = {.rows = 300},
+        .packed = !offsets.empty(),
+        .batch = static_cast<int>(keys.size()),
+        .heads = 2 * group_size,
+        .kv_heads = 2,
+        .masking = masking,
+        .q_lengths = {queries.data(), 1, true},
+        .kv_lengths = {keys.data(), 1, true},
+        .splits = splits,
+        .batch_invariant = batch_invariant};
   }
 };
 
@@ -82,7 +85,7 @@ std::map<Row, std::vector<int>> keys_of_results(const Division& division, int bl
         keys.push_back(key);
       }
       const Row row = row_of(segment.rows, index);
-      EXPECT_LT(segment.part + index, std::max<int64_t>(division.part_rows(blocks), tile_rows));
+      EXPECT_TRUE(segment.part < 0 || segment.part + index < division.part_rows(blocks));
       EXPECT_TRUE(segment.part < 0 ? results.emplace(row, keys).second
                                    : parts.try_emplace(segment.part + index, row, keys).second);
     }
@@ -132,6 +135,10 @@ TEST(DecodingDivision, EveryRowGetsEachOfItsKeysOnce) {
     for (int count = pick({1, 2, 7}); count > 0; --count) {
       batch.queries.push_back(pick({0, 1, 1, 2, 16, 17, 40}));
       batch.keys.push_back(pick({0, 1, 4, 5, 63, 299, 300}));
+    }
+    if (pick({0, 1}) == 1) {
+      batch.offsets = {3};
+      for (const int count : batch.queries) batch.offsets.push_back(batch.offsets.back() + count);
     }
     const int most_queries = pick({few_queries, max_count});
     const Division division(batch.problem(), key_rows, most_queries);
