@@ -129,7 +129,7 @@ class KeyRows {
     const float unit = code_unit(format());
     if (!storage_->has_groups)
       return std::fill(floats, floats + count, *storage_->tensor_scale * unit);
-    std::array<Float16, max_head_dim / cache_group * tile> halves;
+    std::array<Float16, most_groups * tile> halves;
     std::fill_n(halves.data(), count, Float16{});
     const int64_t stride = storage_->scales.channel_stride;
     scales_.for_each(keys, [&](int key, const std::byte* row) TREADLE_INLINE_LAMBDA {
@@ -162,9 +162,11 @@ class KeyRows {
   }
 
  private:
+  static constexpr size_t most_groups = max_head_dim / cache_group;
+
   void stage_codes(KeyRange keys, float* floats, int64_t stride) const {
     constexpr int tile = 16;
-    std::array<float, max_head_dim / cache_group * tile> scales;
+    std::array<float, most_groups * tile> scales;
     std::array<uint8_t, max_head_dim> gathered;
     for (int first = keys.begin; first < keys.end; first += tile, floats += tile * stride) {
       const KeyRange some{first, std::min(first + tile, keys.end)};

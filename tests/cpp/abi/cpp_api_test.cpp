@@ -112,6 +112,45 @@ TEST_F(CppAttentionOptions, NarrowTheResult) {
   EXPECT_EQ(bits, 0x4400);  // 4
 }
 
+TEST_F(CppAttentionOptions, Pages) {
+  const std::array<int32_t, 2> table{3, 1};
+  const int32_t length = 2;
+  plain.k = view(k, {4, 1, 1, 1});
+  plain.v = view(v, {4, 1, 1, 1});
+  plain.page_table = {table.data(), int32, {1, 2}};
+  plain.kv_lengths = {&length, int32, {1}};
+  EXPECT_FLOAT_EQ(with([](auto& args) { args.batch_invariant = args.deterministic = true; }), 5.5F);
+  EXPECT_THAT([&] { with([](auto& args) { args.num_splits = 129; }); }, throws("num_splits"));
+}
+
+TEST(CppApi, QuantizedAttention) {
+  const Context context;
+  const std::vector<uint16_t> q(32);
+  const std::vector<uint8_t> ones(32, 0x38);  // in e4m3
+  const std::vector<uint8_t> nibbles(16, 0x88);
+  const uint16_t half_scale = 0;
+  const float scale = 3;
+  const Sizes shape{1, 1, 1, 32};
+  Floats out(32);
+  AttentionArgs args{.q = {q.data(), float16, shape},
+                     .k = {nibbles.data(), uint8, {1, 1, 1, 16}},
+                     .v = {ones.data(), float8_e4m3fn, shape},
+                     .out = view(out, shape),
+                     .out_dtype = float32,
+                     .k_quantization = {{&half_scale, float16, {1, 1, 1, 1}}, Format::int4},
+                     .v_quantization = {{&scale, float32, {1}}, Format::fp8, /*rotated=*/true}};
+  attention(context, args);
+  Floats expected(32);
+  expected[0] = 3 * std::sqrt(32.0F);
+  EXPECT_THAT(out, is_near(expected));
+
+  const auto run = [&] { attention(context, args); };
+  args.v_quantization.scales = {};
+  EXPECT_THAT(run, throws("v.scales is required"));
+  args.k_quantization.format = Format::plain;
+  EXPECT_THAT(run, throws("k has scales or is rotated, but its format is TREADLE_CACHE_PLAIN"));
+}
+
 TEST(CppApi, MatmulAndLinear) {
   const Context context;
   const Floats row{1, 10};

@@ -70,6 +70,17 @@ TEST(CpuSchedule, CoversEveryScoreOnceAtEverySmallLength) {
   }
 }
 
+TEST(CpuSchedule, MakesTheSplitsThatAreAskedFor) {
+  for (const int splits : {1, 2, 7, 128}) {
+    for (const int keys : {1, 100, 50'000}) {
+      Problem problem = dense(1, keys, 6, 2, {});
+      problem.splits = splits;
+      EXPECT_EQ(schedule_for_cpu(problem, panel_rows, 4).tiles.size(), std::min(splits, keys));
+      expect_every_score_once(problem, 4);
+    }
+  }
+}
+
 // The speed-up if time followed the number of scores, and each task went to the first free thread.
 double speed_up(const Problem& problem, int threads) {
   std::vector<double> loads(threads);
