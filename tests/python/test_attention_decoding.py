@@ -1,5 +1,8 @@
 """Few queries against long, ragged caches: group sizes, splits and batch invariance."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -180,3 +183,8 @@ def test_results_repeat_bit_for_bit(device):
     first = results_of(device, batch, call)
     for kernel, got in results_of(device, batch, call | {"deterministic": True}).items():
         assert got.tobytes() == first[kernel].tobytes(), kernel
+
+
+def test_the_manuals_examples_run():
+    page = Path(__file__).parents[2] / "docs" / "decoding.md"
+    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
