@@ -152,14 +152,18 @@ class KVCache:
 
     # ---- A forward pass ----
 
-    def extend(self, counts: Mapping[int, int]) -> Step:
+    def extend(self, counts: Mapping[int, int], *, max_length: int | None = None) -> Step:
         """Makes room for so many new tokens in each of these sequences, which form a batch.
 
         Raises `CacheFullError`, and changes nothing, if the free pages are too few.
+        `max_length` fixes the width of the page table, as a CUDA graph needs.
         """
         batch = [(self._find(name), tokens) for name, tokens in counts.items()]
         for _, tokens in batch:
             _require_at_least(0, count=tokens)
+        longest = max((held.length + tokens for held, tokens in batch), default=0)
+        if max_length is not None:
+            _require_at_least(longest, max_length=max_length)
         if (needed := self._pages_needed(batch)) > self.free_pages:
             raise CacheFullError(
                 f"KVCache: the new tokens need {needed} pages, but {self.free_pages} are free"
@@ -171,7 +175,7 @@ class KVCache:
             self._lengthen(held, tokens)
             positions.extend(new)
             slots.extend(held.pages[at // size] * size + at % size for at in new)
-        width = max((len(held.pages) for held, _ in batch), default=0)
+        width = self._pages_for(longest if max_length is None else max_length)
         table = array("i")
         for held, _ in batch:
             table.extend(held.pages + [0] * (width - len(held.pages)))

@@ -1,6 +1,8 @@
 """`KVCache`: its books, and its results against attention over each sequence's own tokens."""
 
 import copy
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,13 +102,19 @@ def test_sequences_keep_their_tokens_whatever_is_done_to_others(data):
             for name, new in zip(model, np.split(tokens, step.cu_seqlens_q[1:-1]), strict=True):
                 model[name] += new.tolist()
 
-    step = cache.extend(dict.fromkeys(model, 0))
+    step = cache.extend(dict.fromkeys(model, 0), max_length=10 * size)
+    assert step.page_table.shape == (len(model), 10)
     for tokens, pages, length in zip(model.values(), step.page_table, step.kv_lengths, strict=True):
         assert length == len(tokens)
         assert_equal(cache.values[0][pages].ravel()[:length], tokens)
     for name in model:
         cache.free(name)
     assert cache.free_pages == cache.pages == 8
+
+
+def test_the_manuals_examples_run():
+    page = Path(__file__).parents[2] / "docs" / "cache.md"
+    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
 
 
 def test_bad_arguments_are_named():
@@ -118,6 +126,7 @@ def test_bad_arguments_are_named():
         (ValueError, "there is no sequence 7", lambda: cache.free(7)),
         (ValueError, "count is -1, but must be at least 0", lambda: cache.extend({first: -1})),
         (TypeError, "count is 1.5, but must be an integer", lambda: cache.extend({first: 1.5})),
+        (ValueError, "max_length is 3", lambda: cache.extend({second: 1}, max_length=3)),
         (ValueError, "length is 2, but the sequence has 1", lambda: cache.truncate(first, 2)),
         (ValueError, r"sequences have \[1, 3\] new tokens", lambda: cache.append(step, x, x)),
         (ValueError, "format is 'int2'", lambda: new_cache(CPU, 1, 1, 32, format="int2")),
