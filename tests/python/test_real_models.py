@@ -82,6 +82,16 @@ def test_the_example_answers():
     assert "Paris" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.usefixtures("decoder")
+def test_int8_is_faithful_and_rotation_helps_int4():
+    command = [sys.executable, EXAMPLE.with_name("cache_quality.py"), "--tokens=128"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| int")]
+    divergence = {(row[0][2:], row[1] == "yes"): float(row[3]) for row in rows}
+    assert max(divergence["int8", False], divergence["int8", True]) < 0.002
+    assert divergence["int4", True] < divergence["int4", False]
+
+
 # ---- Captured tensors ----------------------------------------------------------------------------
 
 
