@@ -80,7 +80,8 @@ struct ScoreOptions {
   BlockMask block_mask;
   Dropout dropout;
 
-  // The longest sequence that the bias and both masks cover, which only a packed one can exceed.
+  // The longest sequence that the bias and both masks cover, which only a packed or paged one
+  // can exceed.
   int most_queries = max_count;
   int most_keys = max_count;
 

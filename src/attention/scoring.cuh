@@ -151,8 +151,7 @@ class Scorer {
     const int key = min(first_key + half * (keys / 2), strip_.keys - 1);
     const int row = min(static_cast<int>(lane_ % cuda::fragment_rows), strip_.queries - 1);
     const int64_t index = view.index(strip_.sequence, strip_.head, strip_.first_query + row, key);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(view.data) +
-                                                  index * element_bytes));
+    cuda::prefetch_line(static_cast<const char*>(view.data) + index * element_bytes);
   }
 
   // Eight neighbouring keys to a lane. Reading its own pairs would use half of each sector.

@@ -12,6 +12,11 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Asks the L2 for the 128 bytes around an address.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Starts to copy 16 aligned bytes to shared memory. If they are `absent`, writes zeros and does not
 // touch `source`.
 __device__ __forceinline__ void start_chunk_copy(uint32_t target, const void* source, bool absent) {

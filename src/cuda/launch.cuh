@@ -32,15 +32,13 @@ struct Grid {
   // Lets the kernel start while the one before it on the stream is finishing. The kernel must then
   // call `wait_for_previous_kernel` before it touches global memory.
   bool starts_early = false;
-
-  unsigned layers = 1;  // the grid's second axis
 };
 
 template <class... Params, class... Args>
 void launch_kernel(void (*kernel)(Params...), const Grid& grid, const Launch& launch,
                    const Args&... args) {
   cudaLaunchAttribute attributes[2]{};
-  cudaLaunchConfig_t config{.gridDim = {grid.blocks, grid.layers},
+  cudaLaunchConfig_t config{.gridDim = grid.blocks,
                             .blockDim = grid.threads,
                             .dynamicSmemBytes = grid.shared_bytes,
                             .stream = stream_of(launch),

@@ -33,7 +33,7 @@ __device__ __forceinline__ void find_stretch(const Division& division, Stretch& 
   int64_t total = 0;
   Scan(scan_memory).ExclusiveSum(own, before, total);
 
-  Stretch stretch = Stretch::of(blockIdx.x, gridDim.x, total);
+  Stretch stretch = Stretch::of(division.crew(), blockIdx.x, total);
   stretch.batch = first;
   stretch.batch_begin = before;
   if (stretch.at < total ? before <= stretch.at && stretch.at < before + own : threadIdx.x == 0) {
@@ -52,7 +52,7 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Segment
   const int key_end = cuda::uniform(segment.key_end);
   Loader<head_dim> loader(arguments, segment, memory);
 #pragma unroll 1
-  for (int stage = 0; stage < stages - 1; ++stage) loader.start(stage);
+  for (int stage = 0; stage < stages - 1; ++stage) loader.template start<AnyPair>(stage);
 
   const int rows = cuda::uniform(segment.rows.count);
   const int strips = rows <= 2 * cuda::fragment_rows ? ceil_div(rows, cuda::fragment_rows) : warps;
@@ -62,18 +62,26 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Segment
   const int key_stride = warps / strips * step_keys;
   Strip<head_dim> strip(arguments, segment, first_row);
 
-  int stage = 0;
+  const auto walk = [&]<class Codes>() {
+    int stage = 0;
 #pragma unroll 1
-  for (int key = key_begin; key < key_end; key += shape.key_rows()) {
-    cuda::wait_for_copy_groups<stages - 2>();
-    __syncthreads();
-    loader.start(stage == 0 ? stages - 1 : stage - 1);
-    const int end = min(key_end - key, shape.key_rows());
+    for (int key = key_begin; key < key_end; key += shape.key_rows()) {
+      cuda::wait_for_copy_groups<stages - 2>();
+      __syncthreads();
+      loader.template start<Codes>(stage == 0 ? stages - 1 : stage - 1);
+      const int end = min(key_end - key, shape.key_rows());
 #pragma unroll 1
-    for (int row = first_key; row < end; row += key_stride) {
-      strip.step(memory + stage * arguments.plan.stage_bytes, row, key + row);
+      for (int row = first_key; row < end; row += key_stride) {
+        strip.template step<Codes>(memory + stage * arguments.plan.stage_bytes, row, key + row);
+      }
+      stage = stage == stages - 1 ? 0 : stage + 1;
     }
-    stage = stage == stages - 1 ? 0 : stage + 1;
+  };
+  const auto& [keys, values] = arguments.plan.sides;
+  if (keys.encoding == values.encoding) {
+    AnyPair::with(keys, [&]<Encoding encoding>() { walk.template operator()<Both<encoding>>(); });
+  } else {
+    walk.template operator()<AnyPair>();
   }
 
   // The results take the ring's place.
@@ -84,12 +92,11 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Segment
 
   const int width = arguments.problem().value_dim;
 #pragma unroll 1
-  for (int row = warp; row < rows; row += warps) {
+  for (int row = RowSum<head_dim>::index(); row < rows; row += RowSum<head_dim>::per_block) {
     RowSum<head_dim> sum(arguments);
-#pragma unroll 1
-    for (int at = row; at < tile_rows; at += strips * cuda::fragment_rows) {
-      sum.add(results + at * shape.result_pitch(), head_dim);
-    }
+    sum.template add<warps>(results + row * shape.result_pitch(),
+                            strips * cuda::fragment_rows * shape.result_pitch(), warps / strips,
+                            head_dim);
     if (segment.part < 0) {
       sum.store_result(segment.rows, row);
     } else {
@@ -107,17 +114,20 @@ __global__ void __launch_bounds__(threads, Shape{head_dim}.most_blocks_per_sm())
   Agenda& agenda = agenda_memory.Alias();
   cuda::allow_next_kernel();
 
-  // Without lengths to read, a block can plan while the kernel before it still runs.
-  if (arguments.problem().has_lengths()) cuda::wait_for_previous_kernel();
+  // Without lengths to read, a block can plan and prefetch while the kernel before it still runs.
+  bool is_early = !arguments.problem().has_lengths();
+  if (!is_early) cuda::wait_for_previous_kernel();
   if (threadIdx.x == 0) agenda.seam = {};
   find_stretch(arguments.division, agenda.stretch);
-  while (true) {
+  for (;; is_early = false) {
     if (threadIdx.x == 0) {
       agenda.has_segment = agenda.stretch.next(arguments.division, agenda.segment, agenda.seam);
     }
     __syncthreads();
+    const bool has_segment = cuda::uniform(agenda.has_segment) != 0;
+    if (is_early && has_segment) Loader<head_dim>::prefetch(arguments.plan, agenda.segment);
     cuda::wait_for_previous_kernel();
-    if (cuda::uniform(agenda.has_segment) == 0) break;
+    if (!has_segment) break;
     attend<head_dim>(arguments, agenda.segment, memory);
     __syncthreads();
   }

@@ -156,18 +156,33 @@ struct CodedTile {
 
   const unsigned char* rows;
   const unsigned char* scales;
-  unsigned lane = cuda::unhoisted_lane();  // or every encoding's addresses would hold registers
+  unsigned lane;
 };
 
-// Calls `visit.template operator()<encoding>()`. One kernel serves every pair of encodings, at the
-// cost of a branch for each product.
-template <class Visitor>
-__device__ __forceinline__ void with_encoding(Encoding encoding, const Visitor& visit) {
-  if (encoding == Encoding::int4) return visit.template operator()<Encoding::int4>();
-  if (encoding == Encoding::int8) return visit.template operator()<Encoding::int8>();
-  if (encoding == Encoding::fp8) return visit.template operator()<Encoding::fp8>();
-  if (encoding == Encoding::bfloat16) return visit.template operator()<Encoding::bfloat16>();
-  visit.template operator()<Encoding::float16>();
-}
+// The main loop is compiled for each encoding that keys and values may share, and once more for any
+// pair. `with` calls `visit.template operator()<encoding>()` for one side.
+template <Encoding known>
+struct Both {
+  template <class Visitor>
+  __device__ __forceinline__ static void with(const Side& /*side*/, const Visitor& visit) {
+    visit.template operator()<known>();
+  }
+
+  static constexpr bool may_have_scales = bits_of(known) < 16;
+};
+
+struct AnyPair {
+  template <class Visitor>
+  __device__ __forceinline__ static void with(const Side& side, const Visitor& visit) {
+    using enum Encoding;
+    if (side.encoding == bfloat16) return visit.template operator()<bfloat16>();
+    if (side.encoding == float16) return visit.template operator()<float16>();
+    if (side.encoding == int4) return visit.template operator()<int4>();
+    if (side.encoding == int8) return visit.template operator()<int8>();
+    visit.template operator()<fp8>();
+  }
+
+  static constexpr bool may_have_scales = true;
+};
 
 }  // namespace treadle::attention::decode

@@ -20,14 +20,14 @@ void prepare() {
 template <int head_dim>
 void run(const Problem& problem, const Launch& launch, int most_queries) {
   constexpr Shape shape{head_dim};
-  constexpr int most_merging_blocks = 8;  // for a seam
+  const Plan plan(problem, launch.device(), shape);
 
   // The softmax multiplies last, and so keeps huge scores exact, unless options need them scaled.
   const bool scales_last = !problem.scores.any() && problem.scale >= FLT_MIN;
   auto* const workspace = static_cast<unsigned char*>(launch.workspace);
   const Arguments arguments{
-      .division = {problem, shape.key_rows(), most_queries},
-      .plan = {problem, launch.device(), shape},
+      .division = {problem, plan.crew, most_queries},
+      .plan = plan,
       .parts = {reinterpret_cast<Seam*>(workspace),
                 reinterpret_cast<float*>(workspace + Parts::seam_bytes(launch.device()))},
       .score_scale = scales_last ? 1 : problem.scale,
@@ -35,20 +35,19 @@ void run(const Problem& problem, const Launch& launch, int most_queries) {
       .has_options = problem.scores.any(),
       .fault = cuda::context_of(launch).fault_flag()};
 
-  const auto blocks = static_cast<unsigned>(arguments.plan.blocks);
+  const auto blocks = static_cast<unsigned>(plan.crew.blocks());
   cuda::launch_kernel(decode_kernel<head_dim>,
                       {.blocks = blocks,
                        .threads = threads,
-                       .shared_bytes = arguments.plan.shared_bytes,
+                       .shared_bytes = plan.shared_bytes,
                        .starts_early = true},
                       launch, arguments);
 
   const Division& division = arguments.division;
   const unsigned seams =
       division.has_fixed_cuts() ? std::max(problem.batch * problem.kv_heads, 1) : blocks;
-  const unsigned layers = std::min(division.most_rows(), most_merging_blocks);
   cuda::launch_kernel(merge_kernel<head_dim>,
-                      {.blocks = seams, .threads = threads, .starts_early = true, .layers = layers},
+                      {.blocks = seams * seam_blocks, .threads = threads, .starts_early = true},
                       launch, arguments);
 }
 

@@ -6,6 +6,7 @@ namespace treadle::attention::decode {
 namespace {
 
 constexpr int chunk_bytes = 16;
+constexpr unsigned setup_bytes = 64 << 10;  // what a block could read while it sets up a segment
 constexpr int most_blocks_per_sm = Shape{0}.most_blocks_per_sm();
 
 Encoding encoding_of(const Problem& problem, CacheFormat format) {
@@ -41,6 +42,13 @@ Side side_of(const Problem& problem, const View& view, const Quantization& stora
           .scales_in_words = storage.has_groups && is_in_words(storage.scales, 2, groups, 4)};
 }
 
+// The largest that leaves hardly a block idle.
+int team_size_of(int kv_heads, int blocks) {
+  int size = std::min(kv_heads, 8);
+  while (kv_heads % size != 0 || blocks % size > blocks / 64) --size;
+  return size;
+}
+
 int shared_bytes_per_sm(const Device& device) {
   if (device.compute_capability == 80) return 164 << 10;
   return device.compute_capability / 10 == 9 || device.compute_capability / 10 == 10 ? 228 << 10
@@ -63,7 +71,19 @@ Plan::Plan(const Problem& problem, const Device& device, Shape shape)
 
   constexpr int overhead = 2 << 10;  // the system's, and the kernel's own variables
   const int fitting = shared_bytes_per_sm(device) / static_cast<int>(shared_bytes + overhead);
-  blocks = device.multiprocessors * std::clamp(fitting, 1, shape.most_blocks_per_sm());
+  const int resident = device.multiprocessors * std::clamp(fitting, 1, shape.most_blocks_per_sm());
+  const int team_size = team_size_of(problem.kv_heads, resident);
+  const auto setup_steps = static_cast<int>(ceil_div(setup_bytes, stage_bytes));
+  crew = {resident / team_size, team_size, shape.key_rows(), std::min(setup_steps, 4)};
+
+  const int out_bytes = size_of(problem.out_dtype);
+  out_in_fours = is_in_words(problem.out, out_bytes, problem.value_dim, 4 * out_bytes);
+  if (const PageTable& table = problem.page_table) {
+    page_size = table.page_size;
+    pages = table.pages;
+  }
+  step_entries = shape.key_rows() / page_size;
+  step_rows = shape.key_rows() % page_size;
 }
 
 size_t Parts::seam_bytes(const Device& device) {
@@ -71,8 +91,8 @@ size_t Parts::seam_bytes(const Device& device) {
 }
 
 size_t Parts::bytes(const Problem& problem, const Device& device, Shape shape) {
-  const Division division(problem, shape.key_rows(), max_count);
-  const int64_t rows = division.part_rows(shape.most_blocks_per_sm() * device.multiprocessors);
+  const Crew largest{shape.most_blocks_per_sm() * device.multiprocessors, 1, shape.key_rows()};
+  const int64_t rows = Division(problem, largest, max_count).part_rows();
   return seam_bytes(device) +
          rows * pitch(std::min(problem.value_dim, shape.head_dim)) * sizeof(float);
 }
@@ -90,8 +110,8 @@ const char* refuse(const Problem& problem, const Device& device, Shape shape) {
   }
   if (problem.kv_heads == 0) return nullptr;
   if (int64_t{problem.queries.rows} * problem.group_size() > max_count ||
-      int64_t{problem.batch} * problem.kv_heads > max_count) {
-    return "needs fewer than 2^30 queries for each KV head, and KV heads in the batch";
+      int64_t{problem.batch} * problem.kv_heads >= 1 << 28) {
+    return "needs fewer than 2^30 queries for each KV head, and 2^28 KV heads in the batch";
   }
   return nullptr;
 }

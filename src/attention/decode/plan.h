@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 
 #include "attention/decode/division.h"
 #include "core/device.h"
@@ -57,7 +58,14 @@ struct Plan {
   std::array<Side, 2> sides;
   uint32_t stage_bytes = 0;
   uint32_t shared_bytes = 0;
-  int blocks = 0;
+  Crew crew;
+  bool out_in_fours = false;  // four channels of `out` can be stored at once
+
+  // How a step moves a key through the page table. Without one, a sequence is one endless page.
+  int page_size = std::numeric_limits<int>::max();
+  unsigned pages = std::numeric_limits<unsigned>::max();
+  int step_entries = 0;
+  int step_rows = 0;
 };
 
 // The workspace: a seam for each block, then the rows of parts, each `value_dim` sums followed by a

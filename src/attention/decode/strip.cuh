@@ -29,10 +29,11 @@ class Strip {
   }
 
   // The keys from `key` on lie in `stage` from its row `row` on.
+  template <class Codes>
   __device__ __forceinline__ void step(const unsigned char* stage, int row, int key) {
     const float scale = arguments_.softmax_scale;
     Scores scores;
-    multiply_keys(scores, stage, row);
+    multiply_keys<Codes>(scores, stage, row);
     scores.scale_rows(factors_);
     uint32_t dropped = 0;
     if (key < clear_begin_ || key + step_keys > clear_end_ || arguments_.has_options) {
@@ -51,7 +52,7 @@ class Strip {
         if ((dropped & 1U << i) != 0) scores.values[i] = 0;
       }
     }
-    multiply_values(scores, stage, row);
+    multiply_values<Codes>(scores, stage, row);
   }
 
   // Writes the rows that exist, as `RowSum` reads them.
@@ -124,6 +125,10 @@ class Strip {
       const auto* const pairs = reinterpret_cast<const uint32_t*>(rows[i % cuda::rows_per_lane]);
       queries_.pairs[i] = chunk < keys().chunks ? __ldg(pairs + member + 4 * chunk) : 0;
     }
+
+    // Changes nothing, but waits for those loads here. In the main loop that wait would also be one
+    // for each look-up of a page, with which they share a scoreboard.
+    queries_.pairs[0] = __shfl_sync(cuda::all_lanes, queries_.pairs[0], threadIdx.x);
   }
 
   // To what quantized keys need: their order, their rotation, and float16.
@@ -164,12 +169,14 @@ class Strip {
     queries.scale_rows(scales);
   }
 
+  template <class Codes>
   __device__ __forceinline__ void multiply_keys(Scores& scores, const unsigned char* stage,
                                                 int row) const {
     scores.clear();
-    with_encoding(keys().encoding, [&]<Encoding encoding>() {
+    Codes::with(keys(), [&]<Encoding encoding>() {
       using Tile = CodedTile<head_dim, encoding>;
-      const Tile tile{stage + keys().tile_offset, stage + keys().scale_offset};
+      const Tile tile{stage + keys().tile_offset, stage + keys().scale_offset,
+                      cuda::unhoisted_lane()};
 #pragma unroll
       for (int span = 0; span < head_dim / Tile::span; ++span) {
         typename Tile::Span pairs;
@@ -184,11 +191,13 @@ class Strip {
     });
   }
 
+  template <class Codes>
   __device__ __forceinline__ void multiply_values(const Scores& weights, const unsigned char* stage,
                                                   int row) {
-    with_encoding(values().encoding, [&]<Encoding encoding>() {
+    Codes::with(values(), [&]<Encoding encoding>() {
       using Tile = CodedTile<head_dim, encoding>;
-      const Tile tile{stage + values().tile_offset, stage + values().scale_offset};
+      const Tile tile{stage + values().tile_offset, stage + values().scale_offset,
+                      cuda::unhoisted_lane()};
       cuda::Square<Element<encoding>> rounded;
       rounded.round_from(weights);
 #pragma unroll

@@ -40,12 +40,12 @@ struct Batch {
 };
 
 struct Walk {
-  Walk(const Division& division, int blocks) {
+  explicit Walk(const Division& division) {
     const Problem& problem = division.problem();
     int64_t steps = 0;
     for (int batch = 0; batch < problem.batch; ++batch) steps += division.steps_of(batch);
-    for (int block = 0; block < blocks; ++block) {
-      Stretch stretch = Stretch::of(block, blocks, steps);
+    for (int block = 0; block < division.crew().blocks(); ++block) {
+      Stretch stretch = Stretch::of(division.crew(), block, steps);
       Seam seam;
       int taken = 0;
       for (Segment segment; stretch.next(division, segment, seam);) {
@@ -72,8 +72,8 @@ Row row_of(const GroupRows& rows, int index) {
 }
 
 // The keys that reach each row's result, directly or through the workspace.
-std::map<Row, std::vector<int>> keys_of_results(const Division& division, int blocks) {
-  const Walk walk(division, blocks);
+std::map<Row, std::vector<int>> keys_of_results(const Division& division) {
+  const Walk walk(division);
   std::map<Row, std::vector<int>> results;
   std::map<int64_t, std::pair<Row, std::vector<int>>> parts;
   for (const Segment& segment : walk.segments) {
@@ -85,7 +85,7 @@ std::map<Row, std::vector<int>> keys_of_results(const Division& division, int bl
         keys.push_back(key);
       }
       const Row row = row_of(segment.rows, index);
-      EXPECT_TRUE(segment.part < 0 || segment.part + index < division.part_rows(blocks));
+      EXPECT_TRUE(segment.part < 0 || segment.part + index < division.part_rows());
       EXPECT_TRUE(segment.part < 0 ? results.emplace(row, keys).second
                                    : parts.try_emplace(segment.part + index, row, keys).second);
     }
@@ -141,29 +141,29 @@ TEST(DecodingDivision, EveryRowGetsEachOfItsKeysOnce) {
       for (const int count : batch.queries) batch.offsets.push_back(batch.offsets.back() + count);
     }
     const int most_queries = pick({few_queries, max_count});
-    const Division division(batch.problem(), key_rows, most_queries);
-    ASSERT_EQ(keys_of_results(division, pick({1, 2, 13, 264})),
-              visible_keys(batch.problem(), most_queries))
+    const Crew crew{pick({1, 2, 13, 264}), pick({1, 2}), key_rows, pick({0, 1, 4})};
+    const Division division(batch.problem(), crew, most_queries);
+    ASSERT_EQ(keys_of_results(division), visible_keys(batch.problem(), most_queries))
         << "trial " << trial;
   }
 }
 
 TEST(DecodingDivision, BlocksGetEqualWorkOnARaggedBatch) {
   const Batch batch{.queries = {1, 1, 1, 1}, .keys = {300, 4, 0, 92}};
-  EXPECT_EQ(Walk(Division(batch.problem(), key_rows, max_count), 20).most_steps, 10);
+  EXPECT_EQ(Walk(Division(batch.problem(), {10, 2, key_rows}, max_count)).most_steps, 10);
 }
 
 TEST(DecodingDivision, InvariantCutsIgnoreTheBatchAndTheBlocks) {
   const auto cuts = [](const Batch& batch, int blocks) {
     std::set<int> found;
     for (const Segment& segment :
-         Walk(Division(batch.problem(), key_rows, max_count), blocks).segments) {
+         Walk(Division(batch.problem(), {blocks, 1, key_rows, blocks % 3}, max_count)).segments) {
       if (segment.band.keys == 250) found.insert(segment.key_begin);
     }
     return found;
   };
   const auto alone = cuts({.queries = {2}, .keys = {250}, .batch_invariant = true}, 264);
-  EXPECT_GT(alone.size(), 8);
+  EXPECT_EQ(alone.size(), 8);
   EXPECT_EQ(cuts({.queries = {40, 2, 1}, .keys = {99, 250, 7}, .batch_invariant = true}, 5), alone);
 }
 
