@@ -81,7 +81,7 @@ class NumPy(Framework):
     def empty(
         self, like: Array, shape: Shape, strides: Shape, dtype: str
     ) -> tuple[Array, Exported]:
-        array = self._numpy.empty(shape, _numpy_dtype(dtype))
+        array = self._numpy.empty(shape, numpy_dtype(dtype))
         return array, self.read(array)
 
     def stream(self, array: Array) -> int | None:
@@ -99,7 +99,7 @@ class CuPy(NumPy):
         self, like: Array, shape: Shape, strides: Shape, dtype: str
     ) -> tuple[Array, Exported]:
         with like.device:
-            array = self._cupy.empty(shape, _numpy_dtype(dtype))
+            array = self._cupy.empty(shape, numpy_dtype(dtype))
         return array, self.read(array)
 
     def stream(self, array: Array) -> int | None:
@@ -223,7 +223,7 @@ def _capsule(array: Array, **options: int) -> Exported:
 
 
 @cache
-def _numpy_dtype(name: str) -> Any:
+def numpy_dtype(name: str) -> Any:
     if name != "bfloat16":
         return name
     try:

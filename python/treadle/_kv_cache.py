@@ -1,5 +1,6 @@
 """A paged cache that keeps its own books."""
 
+import operator
 import sys
 from array import array
 from collections.abc import Iterable, Mapping
@@ -9,11 +10,12 @@ from itertools import accumulate
 from typing import Any
 
 from treadle._errors import CacheFullError, DTypeError, InvalidValueError
-from treadle._frameworks import Array, dtype_name
+from treadle._frameworks import Array, dtype_name, numpy_dtype
 from treadle._operations import attention, cache_append
 from treadle._quantized import QuantizedKV
 
 _GROUP = 32
+_MAX_HEAD_DIM = 512
 
 # The dtype of each format's values, and how many channels one of them holds.
 _FORMATS = {"int8": ("int8", 1), "int4": ("uint8", 2), "fp8": ("uint8", 1)}
@@ -23,9 +25,11 @@ _FORMATS = {"int8": ("int8", 1), "int4": ("uint8", 2), "fp8": ("uint8", 1)}
 class Step:
     """Where one forward pass's new tokens go, and what they see. Its arrays are int32.
 
-    It holds until its sequences are next changed, and serves every layer.
+    It serves every layer, and holds until one of its sequences is truncated or freed.
     """
 
+    sequences: tuple[int, ...]
+    clock: int  # the cache's, when it was made
     counts: tuple[int, ...]  # of new tokens, for each sequence
     slots: Array  # [tokens]
     positions: Array  # [tokens]
@@ -38,6 +42,7 @@ class Step:
 class _Sequence:
     length: int = 0
     pages: list[int] = field(default_factory=list)
+    cut_at: int = 0  # the cache's clock, when it was last truncated
 
 
 class KVCache:
@@ -62,22 +67,27 @@ class KVCache:
         format: str | tuple[str | None, str | None] | None = None,
         rotated: bool = True,
     ) -> None:
+        pages, layers = _integer("pages", pages, 0), _integer("layers", layers, 1)
+        kv_heads, page_size = _integer("kv_heads", kv_heads, 1), _integer("page_size", page_size, 1)
+        head_dim = _integer("head_dim", head_dim, 1, _MAX_HEAD_DIM)
         value_dim = head_dim if value_dim is None else value_dim
-        _require_at_least(0, pages=pages)
-        _require_at_least(1, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim)
-        _require_at_least(1, layers=layers, page_size=page_size)
+        value_dim = _integer("value_dim", value_dim, 1, _MAX_HEAD_DIM)
         torch = sys.modules.get("torch")
         self._is_torch = torch is not None and isinstance(dtype, torch.dtype)
         if not self._is_torch and str(device) != "cpu":
             raise InvalidValueError(f"KVCache: device is {device!r}, which needs a PyTorch dtype")
         self.dtype, self.device, self.page_size = dtype, device, page_size
 
-        k_format, v_format = format if isinstance(format, tuple | list) else (format, format)
+        formats = format if isinstance(format, tuple | list) else (format, format)
+        if len(formats) != 2:
+            raise InvalidValueError(f"KVCache: format is {format!r}, but must be one or a pair")
+        k_format, v_format = formats
         shape = pages, page_size, kv_heads
         self.keys = [self._new_pages(shape, head_dim, k_format, rotated) for _ in range(layers)]
         self.values = [self._new_pages(shape, value_dim, v_format, rotated) for _ in range(layers)]
         self._sequences: dict[int, _Sequence] = {}
         self._next_name = 0
+        self._clock = 0  # counts truncations, after which a step may name another's pages
         self._users = [0] * pages  # how many sequences hold each page
         self._free = list(reversed(range(pages)))
 
@@ -97,7 +107,7 @@ class KVCache:
 
     def grow(self, pages: int) -> None:
         """Adds pages. The arrays move, so a CUDA graph that uses them must be captured again."""
-        _require_at_least(0, pages=pages)
+        pages = _integer("pages", pages, 0)
         old, new = self.pages, self.pages + pages
 
         def longer(part: Array) -> Array:
@@ -137,12 +147,14 @@ class KVCache:
     def truncate(self, sequence: int, length: int) -> None:
         """Forgets the tokens from `length` on, such as rejected drafts."""
         held = self._find(sequence)
-        _require_at_least(0, length=length)
+        length = _integer("length", length, 0)
         if length > held.length:
             raise InvalidValueError(
                 f"KVCache: length is {length}, but the sequence has {held.length} tokens"
             )
-        held.length = length
+        if length < held.length:
+            self._clock += 1
+            held.length, held.cut_at = length, self._clock
         while len(held.pages) > self._pages_for(length):
             self._release(held.pages.pop())
 
@@ -158,12 +170,13 @@ class KVCache:
         Raises `CacheFullError`, and changes nothing, if the free pages are too few.
         `max_length` fixes the width of the page table, as a CUDA graph needs.
         """
+        if not isinstance(counts, Mapping):
+            raise DTypeError(f"KVCache: counts is {counts!r}, but must map sequences to integers")
+        counts = {name: _integer("count", tokens, 0) for name, tokens in counts.items()}
         batch = [(self._find(name), tokens) for name, tokens in counts.items()]
-        for _, tokens in batch:
-            _require_at_least(0, count=tokens)
         longest = max((held.length + tokens for held, tokens in batch), default=0)
         if max_length is not None:
-            _require_at_least(longest, max_length=max_length)
+            longest = _integer("max_length", max_length, longest)
         if (needed := self._pages_needed(batch)) > self.free_pages:
             raise CacheFullError(
                 f"KVCache: the new tokens need {needed} pages, but {self.free_pages} are free"
@@ -175,7 +188,7 @@ class KVCache:
             self._lengthen(held, tokens)
             positions.extend(new)
             slots.extend(held.pages[at // size] * size + at % size for at in new)
-        width = self._pages_for(longest if max_length is None else max_length)
+        width = self._pages_for(longest)
         table = array("i")
         for held, _ in batch:
             table.extend(held.pages + [0] * (width - len(held.pages)))
@@ -183,7 +196,7 @@ class KVCache:
         lengths = (held.length for held, _ in batch)
         arrays = self._upload(slots, positions, offsets, lengths, table)
         arrays[-1] = arrays[-1].reshape(len(batch), width)
-        return Step(tuple(counts.values()), *arrays)
+        return Step(tuple(counts), self._clock, tuple(counts.values()), *arrays)
 
     def append(self, step: Step, k: Array, v: Array, layer: int = 0, **rotary: Any) -> None:
         """Stores a step's k and v: [tokens, Hk, D], or [B, S, Hk, D] if each sequence has S.
@@ -191,9 +204,10 @@ class KVCache:
         `rotary` is `cache_append`'s `q`, `cos`, `sin` and `interleaved`. A token's position is its
         place in its sequence, unless `positions` is given.
         """
+        self._check(step, layer)
         shape = _token_shape(step, k, "k")
-        if rotary.get("cos") is not None:
-            rotary.setdefault("positions", step.positions.reshape(shape))
+        if rotary.get("cos") is not None and rotary.get("positions") is None:
+            rotary["positions"] = step.positions.reshape(shape)
         slots = step.slots.reshape(shape)
         cache_append(k, v, self.keys[layer], self.values[layer], slots, **rotary)
 
@@ -201,6 +215,7 @@ class KVCache:
         self, step: Step, q: Array, layer: int = 0, *, causal: bool = True, **options: Any
     ) -> Any:
         """`attention` of a step's queries, laid out as in `append`, over their sequences."""
+        self._check(step, layer)
         is_packed = len(_token_shape(step, q, "q")) == 1
         return attention(
             q,
@@ -235,7 +250,8 @@ class KVCache:
                 f"one of {', '.join(dtypes)}"
             )
         if format is None:
-            return self._empty((*shape, channels), self.dtype)
+            dtype = self.dtype if self._is_torch else numpy_dtype(dtype_name(self.dtype))
+            return self._empty((*shape, channels), dtype)
         if format not in _FORMATS:
             raise InvalidValueError(
                 f"KVCache: format is {format!r}, but must be None or one of {', '.join(_FORMATS)}"
@@ -272,6 +288,18 @@ class KVCache:
             raise InvalidValueError(f"KVCache: there is no sequence {sequence!r}")
         return self._sequences[sequence]
 
+    def _check(self, step: Step, layer: int) -> None:
+        if not isinstance(step, Step):
+            raise DTypeError(f"KVCache: step is a {type(step).__name__}, but must come from extend")
+        _integer("layer", layer, 0, len(self.keys) - 1)
+        if step.clock == self._clock:
+            return
+        for name in step.sequences:
+            if name not in self._sequences or self._sequences[name].cut_at > step.clock:
+                raise InvalidValueError(
+                    f"KVCache: sequence {name} has been truncated or freed since the step was made"
+                )
+
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
@@ -306,16 +334,23 @@ class KVCache:
             self._free.append(page)
 
 
-def _require_at_least(least: int, **sizes: int) -> None:
-    for name, size in sizes.items():
-        if not hasattr(size, "__index__"):
-            raise DTypeError(f"KVCache: {name} is {size!r}, but must be an integer")
-        if size < least:
-            raise InvalidValueError(f"KVCache: {name} is {size}, but must be at least {least}")
+def _integer(name: str, value: int, least: int, most: int | None = None) -> int:
+    """As a Python int, since a NumPy one would overflow in the books."""
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise DTypeError(f"KVCache: {name} is {value!r}, but must be an integer") from None
+    if value < least:
+        raise InvalidValueError(f"KVCache: {name} is {value}, but must be at least {least}")
+    if most is not None and value > most:
+        raise InvalidValueError(f"KVCache: {name} is {value}, but must be at most {most}")
+    return value
 
 
 def _token_shape(step: Step, x: Array, name: str) -> tuple[int, ...]:
     """The sizes of the axes before the heads, which must hold the step's tokens."""
+    if not hasattr(x, "shape"):
+        raise DTypeError(f"KVCache: {name} is a {type(x).__name__}, but must be an array")
     shape = tuple(x.shape[:-2])
     is_batch = len(shape) == 2 and step.counts == (shape[1],) * shape[0]
     if not is_batch and shape != (sum(step.counts),):

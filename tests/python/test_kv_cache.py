@@ -138,3 +138,51 @@ def test_bad_arguments_are_named():
     for kind, message, call in cases:
         with pytest.raises(kind, match=f"^KVCache: .*{message}"):
             call()
+
+
+def test_positions_of_none_are_each_tokens_place():
+    angles, k = sample((8, 4)), sample((3, 1, 8), "float16")
+    stored = []
+    for options in ({}, {"positions": None}):
+        cache = new_cache(CPU, 1, 1, 8, page_size=8)
+        name = cache.add()
+        cache.extend({name: 2})
+        step = cache.extend({name: 3})
+        cache.append(step, k, k, cos=np.cos(angles), sin=np.sin(angles), **options)
+        stored.append(cache.keys[0][0, 2:5])
+    assert_equal(*stored)
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.uint8, np.uint32, np.uint64])
+def test_numpy_integers_do_not_overflow_the_books(kind):
+    cache = new_cache(CPU, kind(100), 1, 8, page_size=kind(4))
+    name = cache.add()
+    for _ in range(3):
+        cache.extend({name: kind(100)})
+    assert (cache.length(name), cache.free_pages) == (300, 25)
+
+
+@pytest.mark.parametrize("cut", [KVCache.free, lambda cache, name: cache.truncate(name, 1)])
+def test_a_step_cannot_write_to_pages_that_its_sequence_gave_up(cut):
+    cache, k = new_cache(CPU, 6, 1, 8, page_size=1), sample((3, 1, 8), "float16")
+    first, second = cache.add(), cache.add()
+    stale, sound = cache.extend({first: 3}), cache.extend({second: 3})
+    cut(cache, first)
+    cache.append(sound, k, k)
+    with pytest.raises(treadle.InvalidValueError, match="sequence 0 has been truncated or freed"):
+        cache.append(stale, k, k)
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    cache, k = new_cache(CPU, 2, 1, 8, layers=2), sample((1, 1, 8), "float16")
+    step = cache.extend({cache.add(): 1})
+    for message, call in {
+        "layer is 2": lambda: cache.attend(step, k, 2),
+        "step is a ndarray": lambda: cache.append(k, k, step),
+        "k is a list": lambda: cache.append(step, [1], k),
+        "counts is": lambda: cache.extend([0]),
+        "format is": lambda: new_cache(CPU, 2, 1, 32, format=("int8",)),
+        "head_dim is 1024": lambda: new_cache(CPU, 2, 1, 1024),
+    }.items():
+        with pytest.raises(treadle.Error, match=message):
+            call()
