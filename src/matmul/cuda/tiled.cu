@@ -23,6 +23,14 @@ constexpr bool has_tensor_cores = true;
 constexpr bool has_tensor_cores = false;  // Turing's lack bfloat16 and the m16n8k16 shape
 #endif
 
+// Left to choose (0), ptxas spills float32's registers on Ampere to fit a third block.
+template <class Element>
+#if __CUDA_ARCH__ < 900
+constexpr int least_blocks = sizeof(Element) == 4 ? 2 : 0;
+#else
+constexpr int least_blocks = 0;
+#endif
+
 using Chunk = uint4;
 using Stage = Chunk[tile::lines][tile::padded_line_chunks];
 using Sums = float2[tile::thread_rows][tile::fragment_columns];
@@ -202,7 +210,7 @@ __device__ void store_tile(const Product& product, const Sums& sums, int64_t fir
 }
 
 template <class Element>
-__global__ void __launch_bounds__(tile::threads)
+__global__ void __launch_bounds__(tile::threads, least_blocks<Element>)
     tiled(const __grid_constant__ Problem problem, int64_t row_tiles, int64_t column_tiles,
           int64_t tiles) {
   using Operand = Loader<Bits<Element>>;
