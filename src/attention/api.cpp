@@ -113,8 +113,7 @@ RowLayout layout_of(const Tensor& tensor, const Tensor& offsets, const TensorRea
   layout.offsets = reinterpret_cast<const int32_t*>(offsets.data);
   layout.offset_stride = offsets.stride[0];
 
-  // GPU kernels check the values themselves.
-  if (reader.planning() || reader.device().is_gpu()) return layout;
+  if (!reader.can_read_values()) return layout;
   for (int index = 0, previous = 0; index < entries; previous = layout.offset(index++)) {
     require(layout.offset(index) >= previous && layout.offset(index) <= layout.rows, offsets.name,
             "[", index, "] is ", layout.offset(index), ", but must be from ", previous, " to ",
@@ -246,7 +245,7 @@ Problem problem_of(const treadle_attention_args& args, const Inputs& inputs,
     problem.keys = layout_of(k.values, k_offsets, reader);
   }
   read_options(args, options, reader, problem);
-  if (inputs.paged() && !reader.planning() && !reader.device().is_gpu()) check_pages(problem);
+  if (inputs.paged() && reader.can_read_values()) check_pages(problem);
   return problem;
 }
 
@@ -275,7 +274,7 @@ void check_weights(const Tensor& out, const Problem& call, const TensorReader& r
   require_shape(out, std::array<int64_t, 4>{call.batch, call.heads,
                                             is_free ? out.shape[2] : call.queries.rows,
                                             is_free ? out.shape[3] : call.keys.rows});
-  if (reader.planning() || reader.device().is_gpu()) return;
+  if (!reader.can_read_values()) return;
   for (int index = 0; index < call.batch; ++index) {
     const Sequence sequence = call.sequence(index);
     require(sequence.queries.count <= out.shape[2] && sequence.keys.count <= out.shape[3],

@@ -193,8 +193,7 @@ void OptionTensors::require_no_overlap_with(const Tensor& output) const {
 
 void read_options(const treadle_attention_args& args, const OptionTensors& tensors,
                   const TensorReader& reader, Problem& problem) {
-  // GPU kernels check the values in device memory themselves.
-  const bool is_readable = !reader.planning() && !reader.device().is_gpu();
+  const bool is_readable = reader.can_read_values();
   problem.q_lengths = per_sequence_of(tensors.q_lengths, problem.queries, problem, is_readable);
   problem.kv_lengths = per_sequence_of(tensors.kv_lengths, problem.keys, problem, is_readable);
   problem.kv_starts = per_sequence_of(tensors.kv_starts, problem.keys, problem, is_readable);

@@ -75,7 +75,6 @@ Slots read_slots(const Tensor& slots, const Tensor& k, const Tensor& k_cache) {
           .capacity = k_cache.shape[0] * k_cache.shape[1]};
 }
 
-// GPU kernels check the values themselves.
 void check_slot_values(const Problem& problem) {
   for (int64_t token = 0; token < problem.tokens(); ++token) {
     const int64_t slot = problem.slots.of({token / problem.length, token % problem.length});
@@ -143,7 +142,7 @@ Problem validate(const treadle_cache_append_args& args, const TensorReader& read
       .position_strides = strides_of(token_offsets(k, positions), k.rank - head_axis)};
   if (reader.planning()) return problem;
   check_overlap(k_cache, v_cache, q, {&k, &v, &slots, &cos, &sin, &positions});
-  if (!reader.device().is_gpu()) check_slot_values(problem);
+  if (reader.can_read_values()) check_slot_values(problem);
   return problem;
 }
 

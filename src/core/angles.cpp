@@ -53,7 +53,7 @@ Angles read_angles(const Tensor& x, const Tensor& cos, const Tensor& sin, const 
   const int64_t rows = cos.shape[0];
   if (positions) {
     check_broadcast(x, positions);
-    if (!reader.planning() && !reader.device().is_gpu()) check_values(positions, rows);
+    if (reader.can_read_values()) check_values(positions, rows);
   } else {
     const int64_t tokens = x.shape[x.rank - token_axis];
     require(tokens <= rows, x.name, " has ", tokens, " tokens, but cos has only ", rows, " rows");

@@ -39,6 +39,9 @@ class TensorReader {
   // When planning, data may be null: it must not be read, nor compared for overlap.
   bool planning() const { return planning_; }
 
+  // Whether the host can check indices such as lengths and page ids. GPU kernels do so themselves.
+  bool can_read_values() const { return !planning_ && !device_.is_gpu(); }
+
  private:
   const Device& device_;
   bool planning_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "attention/alignment.h"
+
 namespace treadle::attention::decode {
 namespace {
 
@@ -16,13 +18,6 @@ Encoding encoding_of(const Problem& problem, CacheFormat format) {
     case CacheFormat::fp8: return Encoding::fp8;
     default: return problem.dtype == DType::float16 ? Encoding::float16 : Encoding::bfloat16;
   }
-}
-
-// Whether every row is dense and made of whole, aligned words.
-bool is_in_words(const View& view, int element_bytes, int elements, int word_bytes) {
-  const int64_t steps = view.batch_stride | view.row_stride | view.head_stride | elements;
-  return view.channel_stride == 1 && steps % (word_bytes / element_bytes) == 0 &&
-         reinterpret_cast<uintptr_t>(view.data) % word_bytes == 0;
 }
 
 bool is_in_chunks(const View& view, const Quantization& storage, int channels) {

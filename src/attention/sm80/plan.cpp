@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "attention/alignment.h"
 #include "attention/cuda/slots.h"
 #include "attention/options.h"
 #include "cuda/swizzle.h"
@@ -26,10 +27,8 @@ unsigned interleaved_heads(const Problem& problem, int64_t slots, int resident) 
 }
 
 bool is_in_chunks(const View& view, int channels) {
-  const int64_t steps = view.batch_stride | view.row_stride | view.head_stride | channels;
-  return view.channel_stride == 1 && std::in_range<int>(view.row_stride) &&
-         steps % cuda::chunk_columns == 0 &&
-         reinterpret_cast<uintptr_t>(view.data) % (cuda::chunk_columns * sizeof(uint16_t)) == 0;
+  return std::in_range<int>(view.row_stride) &&
+         is_in_words(view, 2, channels, 2 * cuda::chunk_columns);
 }
 
 const char* refuse_unless_plain(const Problem& problem) {

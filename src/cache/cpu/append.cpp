@@ -5,7 +5,7 @@
 
 #include "cache/kernels.h"
 #include "cache/quantizer.h"
-#include "core/butterfly.h"
+#include "cpu/quantized.h"
 #include "cpu/scratch.h"
 #include "cpu/simd.h"
 #include "cpu/threads.h"
@@ -15,25 +15,13 @@ namespace treadle::cache::TREADLE_ISA {
 namespace {
 
 using cpu::lanes;
-using cpu::Vec;
-using Group = std::array<Vec, cache_group / lanes>;
 
-template <int distance = 1>
-TREADLE_INLINE void transform(Group& group) {
-  if constexpr (distance < lanes) {
-    const Vec sign = (cpu::lane_indices() & distance) == 0 ? cpu::splat(1) : cpu::splat(-1);
-    for (Vec& v : group) v = cpu::fma(sign, v, cpu::swap_lanes<distance>(v));
-  } else {
-    butterflies<distance / lanes>(group);
-  }
-  if constexpr (2 * distance < cache_group) transform<2 * distance>(group);
-}
-
+// Unlike `cpu::rotate_groups` it scales last, as the GPU does, so that both write the same bytes.
 void rotate_group(float* channels) {
-  Group group;  // NOLINT(*-member-init): all are loaded next
+  std::array<cpu::Vec, cpu::vectors_per_group> group;  // NOLINT(*-member-init): all are loaded next
   std::memcpy(group.data(), channels, sizeof(group));
-  transform(group);
-  for (Vec& v : group) v *= rotation_norm;
+  cpu::butterflies_of_group(group);
+  for (cpu::Vec& v : group) v *= rotation_norm;
   std::memcpy(channels, group.data(), sizeof(group));
 }
 
@@ -129,15 +117,10 @@ class Appender {
   }
 
   void store(const Destination& cache, Place slot, int64_t head, int64_t count) {
-    switch (cache.format) {
-      case CacheFormat::plain: return write(cache.values, slot, head, count);
-      case CacheFormat::int8:
-        return quantize_head<CacheFormat::int8>(cache, slot, head, channels_.data(), count);
-      case CacheFormat::int4:
-        return quantize_head<CacheFormat::int4>(cache, slot, head, channels_.data(), count);
-      case CacheFormat::fp8:
-        return quantize_head<CacheFormat::fp8>(cache, slot, head, channels_.data(), count);
-    }
+    if (cache.format == CacheFormat::plain) return write(cache.values, slot, head, count);
+    cpu::with_format(cache.format, [&](auto format) {
+      quantize_head<decltype(format)::value>(cache, slot, head, channels_.data(), count);
+    });
   }
 
   const Problem& problem_;
