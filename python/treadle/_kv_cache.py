@@ -4,7 +4,7 @@ import operator
 import sys
 from array import array
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import accumulate
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from treadle._errors import CacheFullError, DTypeError, InvalidValueError
 from treadle._frameworks import Array, dtype_name, numpy_dtype
 from treadle._operations import attention, cache_append
-from treadle._quantized import QuantizedKV
+from treadle._quantized import QuantizedKV, map_parts
 
 _GROUP = 32
 _MAX_HEAD_DIM = 512
@@ -117,11 +117,7 @@ class KVCache:
 
         for layers in (self.keys, self.values):
             for layer, held in enumerate(layers):
-                layers[layer] = (
-                    replace(held, values=longer(held.values), scales=longer(held.scales))
-                    if isinstance(held, QuantizedKV)
-                    else longer(held)
-                )
+                layers[layer] = map_parts(held, longer)
         self._users += [0] * pages
         self._free[:0] = reversed(range(old, new))
 

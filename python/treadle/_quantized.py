@@ -1,6 +1,7 @@
 """The description of a quantized cache."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from treadle._frameworks import Array
 
@@ -23,3 +24,10 @@ class QuantizedKV:
     scales: Array
     format: str
     rotated: bool = False
+
+
+def map_parts(cache: Array | QuantizedKV, change: Callable[[Array], Array]) -> Array | QuantizedKV:
+    """Applies `change` to a plain cache, or to the values and the scales of a quantized one."""
+    if isinstance(cache, QuantizedKV):
+        return replace(cache, values=change(cache.values), scales=change(cache.scales))
+    return change(cache)

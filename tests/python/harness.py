@@ -19,6 +19,8 @@ tests that take gigabytes.
 import ctypes
 import functools
 import math
+import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -66,6 +68,12 @@ def padded(array, elements=8):
     view = np.full((*outer, width + elements), np.nan, array.dtype)[..., :width]
     view[...] = array
     return view
+
+
+def manual_examples(name):
+    """The Python examples of a page under docs/."""
+    text = (Path(__file__).parents[2] / "docs" / name).read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
 def _memory_of(array):

@@ -1,15 +1,12 @@
 """Few queries against long, ragged caches: group sizes, splits and batch invariance."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import treadle
 from attention_batches import Batch, check, put
 from attention_harness import check_exactly, inputs, run_each_kernel, tokens
-from harness import each_device, each_distribution, each_dtype, each_half_dtype
+from harness import each_device, each_distribution, each_dtype, each_half_dtype, manual_examples
 
 # Empty, and around one and two tiles of keys.
 LENGTHS = [0, 1, 2, 63, 64, 65, 129, 700]
@@ -186,5 +183,4 @@ def test_results_repeat_bit_for_bit(device):
 
 
 def test_the_manuals_examples_run():
-    page = Path(__file__).parents[2] / "docs" / "decoding.md"
-    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+    exec("".join(manual_examples("decoding.md")), {})

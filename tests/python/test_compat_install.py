@@ -1,12 +1,13 @@
 """`treadle.compat.install` and its launcher. They change a process, so each test starts its own."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from harness import manual_examples
 
 PROGRAM = """
 import importlib.metadata, importlib.util, multiprocessing, sys
@@ -87,7 +88,6 @@ def test_installing_after_another_flash_attn_is_refused(tmp_path):
 
 def test_the_manuals_examples_run_and_transformers_uses_it_as_flash_attention_2():
     pytest.importorskip("transformers")
-    page = Path(__file__).parents[2] / "docs" / "compat.md"
-    examples = "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    examples = "".join(manual_examples("compat.md"))
     done = python("-c", examples + TRANSFORMERS_PROGRAM)
     assert done.returncode == 0, done.stderr

@@ -1,13 +1,10 @@
 """`explain`, `kernels`, `devices` and `check`; and errors in the arguments that are not arrays."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import treadle
-from harness import assert_untouched, each_device, sample
+from harness import assert_untouched, each_device, manual_examples, sample
 
 
 @each_device
@@ -81,9 +78,7 @@ def test_an_error_is_treadles_and_pythons_and_names_its_cause(call, kind, messag
 
 
 def test_the_manuals_examples_run(capsys):
-    page = Path(__file__).parents[2] / "docs" / "python.md"
-    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+    exec("".join(manual_examples("python.md")), {})
     assert "chosen" in capsys.readouterr().out
-    text = page.with_name("attention.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    (example,) = manual_examples("attention.md")
     exec(example, {})

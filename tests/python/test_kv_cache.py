@@ -1,8 +1,6 @@
 """`KVCache`: its books, and its results against attention over each sequence's own tokens."""
 
 import copy
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treadle
-from harness import CPU, CUDA, TorchDevice, assert_accurate, assert_equal, sample
+from harness import CPU, CUDA, TorchDevice, assert_accurate, assert_equal, manual_examples, sample
 from treadle import KVCache, reference
 
 
@@ -113,8 +111,7 @@ def test_sequences_keep_their_tokens_whatever_is_done_to_others(data):
 
 
 def test_the_manuals_examples_run():
-    page = Path(__file__).parents[2] / "docs" / "cache.md"
-    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+    exec("".join(manual_examples("cache.md")), {})
 
 
 def test_bad_arguments_are_named():

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import treadle
+from treadle._quantized import map_parts
 from treadle.bench import machines
 from treadle.bench.cases import Case
 from treadle.bench.results import Device, Row
@@ -118,11 +119,6 @@ class Runner:
             raise treadle.UnsupportedError("; ".join([f"no {which} serves it", *reasons]))
         return [explanation.kernel] if explanation.kernel in names else names[:1]
 
-    def _clone(self, x: Any) -> Any:
-        if isinstance(x, treadle.QuantizedKV):
-            return replace(x, values=self._clone(x.values), scales=self._clone(x.scales))
-        return self.machine.clone(x)
-
     def _measure(self, case: Case, blank: Row) -> list[Row]:
         machine, workload = self.machine, case.workload
         inputs = workload.inputs(machine, case.dtype)
@@ -133,7 +129,10 @@ class Runner:
             return []
 
         count = 1 if case.is_eager else copies_past_cache(nbytes(*inputs), machine.most_copies)
-        copies = [inputs, *([self._clone(x) for x in inputs] for _ in range(count - 1))]
+        copies = [
+            inputs,
+            *([map_parts(x, machine.clone) for x in inputs] for _ in range(count - 1)),
+        ]
         operation = getattr(treadle, workload.operation)
         candidates: dict[str, list[Call]] = {}
         rows = []

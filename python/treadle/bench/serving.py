@@ -9,6 +9,7 @@ import numpy as np
 
 import treadle
 from treadle import QuantizedKV, reference
+from treadle._quantized import map_parts
 from treadle.bench.machines import Machine
 from treadle.bench.timing import Call
 from treadle.bench.workloads import Workload, nbytes, sdpa_by, spread
@@ -45,9 +46,7 @@ def _head_major_pages(machine: Machine, dtype: str, format: str | None, *pages: 
 
 
 def _part(kv: Any, index: Any) -> Any:
-    if isinstance(kv, QuantizedKV):
-        return replace(kv, values=kv.values[index], scales=kv.scales[index])
-    return kv[index]
+    return map_parts(kv, lambda part: part[index])
 
 
 def _row_bytes(kv: Any) -> int:

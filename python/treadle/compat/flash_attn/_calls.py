@@ -39,6 +39,11 @@ def window_of(window_size: Sequence[int]) -> tuple[int | None, int | None] | Non
     return None if left is right is None else (left, right)
 
 
+def mark_empty_rows(lse: Array) -> None:
+    """flash-attn gives a row that sees no key an lse of +inf."""
+    lse.masked_fill_(lse == -math.inf, math.inf)
+
+
 def attend(
     qkv: Sequence[Array],
     dropout: float,
@@ -55,7 +60,7 @@ def attend(
     q, k, _ = qkv
     seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout else None
     out, lse = treadle.attention(*qkv, dropout=dropout, seed=seed, return_lse=True, **options)
-    lse.masked_fill_(lse == -math.inf, math.inf)
+    mark_empty_rows(lse)
     if not dropout:
         return out, lse, q.new_empty(0)
 

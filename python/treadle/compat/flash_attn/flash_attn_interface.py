@@ -4,7 +4,6 @@ They return out, or with `return_attn_probs` (out, lse, S_dmask). Results repeat
 whatever `deterministic` is, and no kernel relies on a `max_seqlen`.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,14 @@ import treadle
 from treadle._errors import InvalidValueError, UnsupportedError
 from treadle._frameworks import Array
 from treadle.compat.flash_attn._caches import lengths_of, page_table_of, positions_after, slots_of
-from treadle.compat.flash_attn._calls import Length, attend, attend_as_version_1, unstack, window_of
+from treadle.compat.flash_attn._calls import (
+    Length,
+    attend,
+    attend_as_version_1,
+    mark_empty_rows,
+    unstack,
+    window_of,
+)
 
 
 def flash_attn_func(
@@ -250,7 +256,8 @@ def flash_attn_with_kvcache(
         if rotary_cos is not None or rotary_sin is not None:
             rotary = {"cos": rotary_cos, "sin": rotary_sin, "interleaved": rotary_interleaved}
             steps = q.shape[1] if causal or window else 1
-            q = treadle.rope(q, positions=positions_after(lengths, steps), **rotary)
+            q_positions = positions if steps == k.shape[1] else positions_after(lengths, steps)
+            q = treadle.rope(q, positions=q_positions, **rotary)
             rotary["positions"] = positions
         treadle.cache_append(k, v, k_cache, v_cache, slots_of(positions, table, k_cache), **rotary)
         lengths = lengths + k.shape[1]
@@ -273,7 +280,7 @@ def flash_attn_with_kvcache(
         return_lse=return_softmax_lse,
     )
     if return_softmax_lse:
-        results[1].masked_fill_(results[1] == -math.inf, math.inf)
+        mark_empty_rows(results[1])
     return results
 
 
