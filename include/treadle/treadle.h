@@ -349,10 +349,32 @@ TREADLE_API treadle_status treadle_cache_append(treadle_context* context,
                                                 const treadle_cache_append_args* args,
                                                 const treadle_launch* launch);
 
+/* ---- Activations ---------------------------------------------------------------------------- */
+
+enum {
+  TREADLE_ACTIVATION_NONE = 0, /* for treadle_matmul only */
+  TREADLE_ACTIVATION_SIGMOID = 1,
+  TREADLE_ACTIVATION_SILU = 2,
+  TREADLE_ACTIVATION_GELU = 3, /* with erf */
+  TREADLE_ACTIVATION_GELU_TANH = 4,
+  TREADLE_ACTIVATION_GELU_QUICK = 5,
+  TREADLE_ACTIVATION_RELU = 6,
+  /* g * sigmoid(alpha * g) * (clamp(value, -limit, limit) + 1), with g = min(gate, limit) */
+  TREADLE_ACTIVATION_SWIGLU_OAI = 7
+};
+
 /* ---- Matmul --------------------------------------------------------------------------------- */
 
-/* out = a @ b + bias. On each batch axis one size must divide the other, and the smaller side
- * repeats in runs: sizes 2 and 6 use matrices 0, 0, 0, 1, 1, 1. */
+/* What a product may give up for speed. Sums are float32 in every case. */
+enum {
+  TREADLE_PRECISION_EXACT = 0, /* a float32 operand keeps its range and its precision */
+  TREADLE_PRECISION_TF32 = 1,  /* a float32 operand may be rounded to TF32 */
+  TREADLE_PRECISION_NARROW = 2 /* a float32 operand is rounded to its 16-bit partner's dtype */
+};
+
+/* out = activation(alpha * a @ b + bias) + beta * out. On each batch axis one size must divide the
+ * other, and the smaller side repeats in runs: sizes 2 and 6 use matrices 0, 0, 0, 1, 1, 1. A
+ * float32 operand may stand beside a 16-bit one. */
 typedef struct treadle_matmul_args {
   size_t struct_size;
   const char* kernel;
@@ -360,6 +382,10 @@ typedef struct treadle_matmul_args {
   const treadle_tensor* b;    /* [..., K, N] */
   const treadle_tensor* bias; /* optional: [N] */
   const treadle_tensor* out;  /* [..., M, N] */
+  double alpha;               /* default 1 */
+  double beta;                /* with 0 (the default), `out` is not read */
+  int32_t activation;         /* default none; any but swiglu_oai, which needs a value */
+  int32_t precision;          /* default exact */
 } treadle_matmul_args;
 
 TREADLE_API void treadle_matmul_args_init(treadle_matmul_args* args, size_t struct_size);
@@ -376,6 +402,8 @@ typedef struct treadle_linear_args {
   const treadle_tensor* weight; /* [N, K] */
   const treadle_tensor* bias;   /* optional: [N] */
   const treadle_tensor* out;    /* [..., N] */
+  int32_t precision;            /* default exact */
+  int32_t reserved;             /* zero */
 } treadle_linear_args;
 
 TREADLE_API void treadle_linear_args_init(treadle_linear_args* args, size_t struct_size);
@@ -384,10 +412,58 @@ TREADLE_API treadle_status treadle_linear_plan(treadle_context* context,
 TREADLE_API treadle_status treadle_linear(treadle_context* context, const treadle_linear_args* args,
                                           const treadle_launch* launch);
 
+/* out = activation(x @ w_gate^T) * (x @ w_up^T). The weights may be halves of one tensor, or its
+ * even and odd rows. */
+typedef struct treadle_gated_linear_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* x;      /* [..., K] */
+  const treadle_tensor* w_gate; /* [N, K] */
+  const treadle_tensor* w_up;   /* as w_gate */
+  const treadle_tensor* out;    /* [..., N] */
+  int32_t activation;           /* default silu */
+  int32_t precision;            /* default exact */
+  double alpha;                 /* of swiglu_oai; default 1.702 */
+  double limit;                 /* of swiglu_oai; default 7 */
+} treadle_gated_linear_args;
+
+TREADLE_API void treadle_gated_linear_args_init(treadle_gated_linear_args* args,
+                                                size_t struct_size);
+TREADLE_API treadle_status treadle_gated_linear_plan(treadle_context* context,
+                                                     const treadle_gated_linear_args* args,
+                                                     treadle_plan* plan);
+TREADLE_API treadle_status treadle_gated_linear(treadle_context* context,
+                                                const treadle_gated_linear_args* args,
+                                                const treadle_launch* launch);
+
+/* ---- RMS normalisation ---------------------------------------------------------------------- */
+
+/* Along the last axis, out = weight * x / sqrt(mean(x^2) + eps). With a residual, x is first added
+ * to it in place, and the sum as stored there is normalised. */
+typedef struct treadle_rms_norm_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* x;        /* [..., N] */
+  const treadle_tensor* weight;   /* [N], of any float dtype */
+  const treadle_tensor* residual; /* optional: x's shape, in x's dtype or float32 */
+  const treadle_tensor* out;      /* as x, and may be x itself */
+  double eps;                     /* default 1e-6 */
+} treadle_rms_norm_args;
+
+TREADLE_API void treadle_rms_norm_args_init(treadle_rms_norm_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_rms_norm_plan(treadle_context* context,
+                                                 const treadle_rms_norm_args* args,
+                                                 treadle_plan* plan);
+TREADLE_API treadle_status treadle_rms_norm(treadle_context* context,
+                                            const treadle_rms_norm_args* args,
+                                            const treadle_launch* launch);
+
 /* ---- Hadamard ------------------------------------------------------------------------------- */
 
 /* For each run of `block` elements along the last axis, out = post * (scale / sqrt(block)) *
- * H (pre * x), where H[i, j] = (-1)^popcount(i & j). */
+ * H (pre * x). For a power of two, H[i, j] = (-1)^popcount(i & j). For m times a power of two, H is
+ * the Kronecker product of an m x m matrix with that: `base`, or a built-in one of order 12, 20 or
+ * 28. */
 typedef struct treadle_hadamard_args {
   size_t struct_size;
   const char* kernel;
@@ -397,6 +473,9 @@ typedef struct treadle_hadamard_args {
   const treadle_tensor* out;  /* as x, and may be x itself */
   int64_t block;              /* 0 (the default) means N */
   double scale;               /* default 1 */
+  const treadle_tensor* base; /* optional: [m, m], of order up to 172 */
+  int32_t transpose;          /* nonzero: applies H's transpose */
+  int32_t reserved;           /* zero */
 } treadle_hadamard_args;
 
 TREADLE_API void treadle_hadamard_args_init(treadle_hadamard_args* args, size_t struct_size);
@@ -407,7 +486,7 @@ TREADLE_API treadle_status treadle_hadamard(treadle_context* context,
                                             const treadle_hadamard_args* args,
                                             const treadle_launch* launch);
 
-/* Two transforms in one launch. They share their dtype, block and scale. */
+/* Two transforms in one launch. They share their dtype, their matrix and their scale. */
 typedef struct treadle_hadamard_pair_args {
   size_t struct_size;
   const char* kernel;
@@ -417,6 +496,9 @@ typedef struct treadle_hadamard_pair_args {
   const treadle_tensor* out[2];
   int64_t block;
   double scale;
+  const treadle_tensor* base;
+  int32_t transpose;
+  int32_t reserved; /* zero */
 } treadle_hadamard_pair_args;
 
 TREADLE_API void treadle_hadamard_pair_args_init(treadle_hadamard_pair_args* args,
@@ -428,18 +510,27 @@ TREADLE_API treadle_status treadle_hadamard_pair(treadle_context* context,
                                                  const treadle_hadamard_pair_args* args,
                                                  const treadle_launch* launch);
 
-/* ---- Gated activations ---------------------------------------------------------------------- */
+/* Transforms each block as treadle_hadamard does with a scale of 1, and quantizes it: the result is
+ * values * scales, with one scale for each block. */
+typedef struct treadle_hadamard_quantize_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_tensor* x;      /* [..., N] */
+  const treadle_tensor* pre;    /* optional: [N] */
+  const treadle_tensor* values; /* int8 or float8 e4m3fn [..., N] */
+  const treadle_tensor* scales; /* float32 [..., N / block] */
+  int64_t block;                /* 0 (the default) means N */
+} treadle_hadamard_quantize_args;
 
-enum {
-  TREADLE_ACTIVATION_SIGMOID = 1,
-  TREADLE_ACTIVATION_SILU = 2,
-  TREADLE_ACTIVATION_GELU = 3, /* with erf */
-  TREADLE_ACTIVATION_GELU_TANH = 4,
-  TREADLE_ACTIVATION_GELU_QUICK = 5,
-  TREADLE_ACTIVATION_RELU = 6,
-  /* g * sigmoid(alpha * g) * (clamp(value, -limit, limit) + 1), with g = min(gate, limit) */
-  TREADLE_ACTIVATION_SWIGLU_OAI = 7
-};
+TREADLE_API void treadle_hadamard_quantize_args_init(treadle_hadamard_quantize_args* args,
+                                                     size_t struct_size);
+TREADLE_API treadle_status treadle_hadamard_quantize_plan(
+    treadle_context* context, const treadle_hadamard_quantize_args* args, treadle_plan* plan);
+TREADLE_API treadle_status treadle_hadamard_quantize(treadle_context* context,
+                                                     const treadle_hadamard_quantize_args* args,
+                                                     const treadle_launch* launch);
+
+/* ---- Gated activations ---------------------------------------------------------------------- */
 
 enum { TREADLE_GATE_SECOND = 0, TREADLE_GATE_FIRST = 1, TREADLE_GATE_EVEN = 2 };
 
