@@ -71,14 +71,14 @@ Problem problem_of(const Tensor& a, const Tensor& b, const Tensor& bias, const T
   if (!reader.planning()) require_no_overlap(out, {&a, &b, &bias});
 
   const bool is_empty = out.elements() == 0;
-  Problem problem{.first = {.rows = is_empty ? 0 : rows,
-                            .columns = columns,
-                            .depth = size(a, column_axis),
-                            .a = matrix_of(a),
-                            .b = matrix_of(b),
-                            .out = matrix_of(out),
-                            .bias = matrix_of(bias),
-                            .has_bias = static_cast<bool>(bias)}};
+  Problem problem{
+      .first = {.rows = is_empty ? 0 : rows,
+                .columns = columns,
+                .depth = size(a, column_axis),
+                .a = matrix_of(a),
+                .b = matrix_of(b),
+                .out = matrix_of(out),
+                .epilogue = {.bias = matrix_of(bias), .has_bias = static_cast<bool>(bias)}}};
   if (is_empty) return problem;
   for (int axis = out_rank; axis > row_axis; --axis) {
     problem.batch.push_runs(size(a, axis), size(b, axis),

@@ -1,4 +1,5 @@
-// The kernel table that `matmul` and `linear` share.
+// The kernel table that `matmul` and `linear` share, and that of `gated_linear`. Only the second
+// sees gated products, and a kernel that handles both kinds is a row of both.
 #pragma once
 
 #include "core/kernel.h"
@@ -7,8 +8,9 @@
 namespace treadle::matmul {
 
 KernelTable<Problem> kernels();
+KernelTable<Problem> gated_kernels();
 
-// Its rows in a CUDA build.
+// Their rows in a CUDA build.
 extern const Kernel<Problem> cublaslt;
 extern const Kernel<Problem> cuda_tiled;
 

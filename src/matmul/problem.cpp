@@ -74,7 +74,7 @@ Problem Problem::transposed() const {
   result.first.a = first.b.transposed();
   result.first.b = first.a.transposed();
   result.first.out = first.out.transposed();
-  result.first.bias = first.bias.transposed();
+  result.first.epilogue.bias = first.epilogue.bias.transposed();
   for (Axis& axis : result.batch.axes) std::swap(axis.stride.a, axis.stride.b);
   return result;
 }
@@ -83,14 +83,14 @@ void Problem::fold() {
   join_axes(batch);
 
   // A bias that varies along an axis would have to start again in its middle.
-  if (first.bias.row_stride == 0) {
+  if (first.epilogue.bias.row_stride == 0) {
     Axis rows{first.rows, {.a = first.a.row_stride, .out = first.out.row_stride}};
     absorb_repeats(rows, batch, &Offsets::b);
     first.rows = rows.size;
     first.a.row_stride = rows.stride.a;
     first.out.row_stride = rows.stride.out;
   }
-  if (first.bias.column_stride == 0) {
+  if (first.epilogue.bias.column_stride == 0 && !first.is_gated) {
     Axis columns{first.columns, {.b = first.b.column_stride, .out = first.out.column_stride}};
     absorb_repeats(columns, batch, &Offsets::a);
     first.columns = columns.size;

@@ -1,43 +1,47 @@
-// What kernels see of a valid `matmul` or `linear` call.
+// What kernels see of a valid `matmul`, `linear` or `gated_linear` call.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
-#include "core/dtype.h"
 #include "matmul/batch.h"
+#include "matmul/epilogue.h"
+#include "matmul/matrix.h"
 
 namespace treadle::matmul {
 
-// Strides are in elements, of any sign. That of an axis of size 1 means nothing.
-struct Matrix {
-  std::byte* data = nullptr;
-  DType dtype = DType::float32;
-  int64_t row_stride = 0;
-  int64_t column_stride = 0;
-
-  TREADLE_HOST_DEVICE constexpr int64_t offset(int64_t row, int64_t column) const {
-    return row * row_stride + column * column_stride;
-  }
-  TREADLE_HOST_DEVICE constexpr Matrix shifted(int64_t elements) const {
-    return {data + elements * size_of(dtype), dtype, row_stride, column_stride};
-  }
-  TREADLE_HOST_DEVICE constexpr Matrix transposed() const {
-    return {data, dtype, column_stride, row_stride};
-  }
+// What becomes of a float32 operand. Sums are float32 whichever it is.
+enum class Precision : uint8_t {
+  exact,   // it keeps its range and its digits
+  tf32,    // a kernel may round it to TF32
+  narrow,  // every kernel rounds it to its partner's 16-bit type, to nearest
 };
 
-// out = a @ b + bias.
+// out = epilogue(a @ b), or if it is gated, out = activation(a @ b) * (a @ up).
+//
+// The operands have one dtype, or one of them is float32. `out` is float32, or has the dtype of a
+// 16-bit operand.
 struct Product {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;  // may be 0
   Matrix a;           // [rows, depth]
-  Matrix b;           // [depth, columns], of a's dtype
-  Matrix out;         // [rows, columns], of a's dtype or float32
-  Matrix bias;        // [rows, columns], of any float dtype: a vector, so one stride is 0
-  bool has_bias = false;
+  Matrix b;           // [depth, columns]
+  Matrix up;          // [depth, columns], of b's dtype but with strides of its own
+  Matrix out;         // [rows, columns]
+  bool is_gated = false;
+  Precision precision = Precision::exact;  // exact wherever another would change nothing
+  Epilogue epilogue;
 
+  TREADLE_HOST_DEVICE constexpr bool is_mixed() const { return a.dtype != b.dtype; }
+
+  // The narrowest dtype that holds both operands, after any rounding that `narrow` asks for.
+  TREADLE_HOST_DEVICE constexpr DType common_dtype() const {
+    if (!is_mixed()) return a.dtype;
+    if (precision != Precision::narrow) return DType::float32;
+    return a.dtype == DType::float32 ? b.dtype : a.dtype;
+  }
+
+  // A gated product's weights are the same throughout a batch.
   TREADLE_HOST_DEVICE constexpr Product shifted(const Offsets& by) const {
     Product product = *this;
     product.a = a.shifted(by.a);
@@ -58,7 +62,7 @@ struct Problem {
     return first.shifted(batch.offsets(index));
   }
 
-  // The same results, as out^T = b^T @ a^T + bias^T.
+  // The same results, as out^T = epilogue(b^T @ a^T). Not for a gated product.
   Problem transposed() const;
 
   // Leaves the same results in as few, and as large, products as the strides allow: joins batch

@@ -82,10 +82,10 @@ void write_block(const Product& product, const Block& block, Floats sums) {
       return matrix.shifted(matrix.offset(block.first_row + row, block.first_column)).data;
     };
     float* values = sums.row(row);
-    if (product.has_bias) {
-      with_element(product.bias.dtype, [&]<class Element>(Element) {
-        const auto* bias = reinterpret_cast<const Element*>(start(product.bias));
-        const int64_t stride = product.bias.column_stride;
+    if (product.epilogue.has_bias) {
+      with_element(product.epilogue.bias.dtype, [&]<class Element>(Element) {
+        const auto* bias = reinterpret_cast<const Element*>(start(product.epilogue.bias));
+        const int64_t stride = product.epilogue.bias.column_stride;
         for (int64_t at = 0; at < block.columns; at += lanes) {
           store(values + at,
                 load(values + at) + load_next(bias + at * stride, stride, block.columns - at));

@@ -54,10 +54,10 @@ Axis remove_strided_axis(Batch& batch) {
 }
 
 const char* refuse_bias(const Product& product) {
-  if (!product.has_bias) return nullptr;
-  if (product.bias.dtype != product.out.dtype) return "needs bias to have out's dtype";
-  const bool is_dense = product.columns == 1 || product.bias.column_stride == 1;
-  if (is_dense && product.bias.row_stride == 0) return nullptr;
+  if (!product.epilogue.has_bias) return nullptr;
+  if (product.epilogue.bias.dtype != product.out.dtype) return "needs bias to have out's dtype";
+  const bool is_dense = product.columns == 1 || product.epilogue.bias.column_stride == 1;
+  if (is_dense && product.epilogue.bias.row_stride == 0) return nullptr;
   return "needs a dense bias, along the axis on which out is dense";
 }
 
@@ -83,7 +83,7 @@ bool fit_piece(GemmPlan& plan, int64_t Offsets::*tensor, DType dtype, int64_t de
 }
 
 const char* cut_into_pieces(GemmPlan& plan, int64_t span_limit) {
-  const auto& [rows, columns, depth, a, b, out, bias, has_bias] = plan.first;
+  const auto& [rows, columns, depth, a, b, up, out, is_gated, precision, epilogue] = plan.first;
   plan.piece = {std::min(plan.strided.size, GemmPlan::max_batch), rows, columns};
   if (!fit_piece(plan, &Offsets::a, a.dtype, a.offset(0, depth - 1), span_limit) ||
       !fit_piece(plan, &Offsets::b, b.dtype, b.offset(depth - 1, 0), span_limit) ||
@@ -123,7 +123,8 @@ cuda::Gemm gemm_of(const GemmPlan& plan, const Batch& batch) {
           .left = batched(product.b, product.depth, piece.columns, &Offsets::b),
           .right = batched(product.a, piece.rows, product.depth, &Offsets::a),
           .out = batched(product.out, piece.rows, piece.columns, &Offsets::out),
-          .bias_alignment = product.has_bias ? alignment_of(product.bias, column_step) : 0};
+          .bias_alignment =
+              product.epilogue.has_bias ? alignment_of(product.epilogue.bias, column_step) : 0};
 }
 
 const char* fill(GemmPlan& plan, const Problem& problem, int64_t span_limit) {

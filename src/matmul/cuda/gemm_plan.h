@@ -43,7 +43,7 @@ struct GemmPlan {
       call.n = std::min(piece.rows, first.rows - start.rows);
       call.m = std::min(piece.columns, first.columns - start.columns);
       const Product product = first.shifted(looped.offsets(index) + offsets_of(start));
-      const Matrix bias = first.bias.shifted(first.bias.offset(0, start.columns));
+      const Matrix bias = first.epilogue.bias.shifted(first.epilogue.bias.offset(0, start.columns));
       return multiply(call,
                       cuda::GemmData{product.b.data, product.a.data, bias.data, product.out.data});
     };

@@ -174,8 +174,8 @@ __device__ void multiply_in_float32(Sums& sums, const Stage& a, const Stage& b,
 }
 
 __device__ float bias_at(const Product& product, int64_t column) {
-  if (!product.has_bias || column >= product.columns) return 0;
-  const Matrix bias = product.bias.shifted(product.bias.offset(0, column));
+  if (!product.epilogue.has_bias || column >= product.columns) return 0;
+  const Matrix bias = product.epilogue.bias.shifted(product.epilogue.bias.offset(0, column));
   if (bias.dtype == DType::float32) return *reinterpret_cast<const float*>(bias.data);
   if (bias.dtype == DType::float16) return *reinterpret_cast<const Float16*>(bias.data);
   return *reinterpret_cast<const BFloat16*>(bias.data);

@@ -60,8 +60,13 @@ struct Call {
     };
     const int64_t columns = b.shape[row + 1];
     const Matrix bias{origin, DType::bfloat16, 0, has_bias && columns > 1 ? 1 : 0};
-    Problem problem{
-        {a.shape[row], columns, b.shape[row], matrix(a), matrix(b), matrix(out), bias, has_bias}};
+    Problem problem{{.rows = a.shape[row],
+                     .columns = columns,
+                     .depth = b.shape[row],
+                     .a = matrix(a),
+                     .b = matrix(b),
+                     .out = matrix(out),
+                     .epilogue = {.bias = bias, .has_bias = has_bias}}};
     for (size_t axis = 0; axis < row; ++axis) {
       problem.batch.push_runs(a.shape[axis], b.shape[axis],
                               {a.stride[axis], b.stride[axis], out.stride[axis]});
@@ -137,7 +142,7 @@ Terms terms_of(const Problem& problem) {
       for (int64_t j = 0; j < p.columns; ++j) {
         for (int64_t k = 0; k < p.depth; ++k) {
           terms.insert({place(p.out.data) + p.out.offset(i, j), place(p.a.data) + p.a.offset(i, k),
-                        place(p.b.data) + p.b.offset(k, j), p.bias.offset(i, j)});
+                        place(p.b.data) + p.b.offset(k, j), p.epilogue.bias.offset(i, j)});
         }
       }
     }
@@ -318,8 +323,8 @@ TEST(MatmulDispatch, PrefersCublasLtWhereItServes) {
   refused[1].first.a.column_stride = 2;
   refused[2].first.b.row_stride = -24;
   refused[3].first.a.row_stride = 15;
-  refused[4].first.bias.dtype = DType::float32;
-  refused[5].first.bias.column_stride = 2;
+  refused[4].first.epilogue.bias.dtype = DType::float32;
+  refused[5].first.epilogue.bias.column_stride = 2;
   refused[6].first.rows = int64_t{1} << 31;
   for (const Problem& problem : refused) EXPECT_STREQ(chosen(problem), "cuda_tiled");
 
