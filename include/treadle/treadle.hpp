@@ -178,6 +178,7 @@ enum class Align : uint8_t {
 };
 
 enum class Activation : uint8_t {
+  none = TREADLE_ACTIVATION_NONE,
   sigmoid = TREADLE_ACTIVATION_SIGMOID,
   silu = TREADLE_ACTIVATION_SILU,
   gelu = TREADLE_ACTIVATION_GELU,
@@ -185,6 +186,12 @@ enum class Activation : uint8_t {
   gelu_quick = TREADLE_ACTIVATION_GELU_QUICK,
   relu = TREADLE_ACTIVATION_RELU,
   swiglu_oai = TREADLE_ACTIVATION_SWIGLU_OAI,
+};
+
+enum class Precision : uint8_t {
+  exact = TREADLE_PRECISION_EXACT,
+  tf32 = TREADLE_PRECISION_TF32,
+  narrow = TREADLE_PRECISION_NARROW,
 };
 
 enum class Gate : uint8_t {
@@ -249,11 +256,15 @@ struct CacheAppendArgs {
 
 struct MatmulArgs {
   Tensor a{}, b{}, bias{}, out{};
+  double alpha = 1, beta = 0;
+  Activation activation = Activation::none;
+  Precision precision = Precision::exact;
   const char* kernel = nullptr;
 };
 
 struct LinearArgs {
   Tensor x{}, weight{}, bias{}, out{};
+  Precision precision = Precision::exact;
   const char* kernel = nullptr;
 };
 
@@ -261,6 +272,8 @@ struct HadamardArgs {
   Tensor x{}, pre{}, post{}, out{};
   int64_t block = 0;
   double scale = 1;
+  Tensor base{};
+  bool transpose = false;
   const char* kernel = nullptr;
 };
 
@@ -268,6 +281,8 @@ struct HadamardPairArgs {
   std::array<Tensor, 2> x{}, pre{}, post{}, out{};
   int64_t block = 0;
   double scale = 1;
+  Tensor base{};
+  bool transpose = false;
   const char* kernel = nullptr;
 };
 
@@ -424,6 +439,10 @@ inline auto lower(const MatmulArgs& given, Views& view) {
   call.args.b = view(given.b);
   call.args.bias = view(given.bias);
   call.args.out = view(given.out);
+  call.args.alpha = given.alpha;
+  call.args.beta = given.beta;
+  call.args.activation = static_cast<int32_t>(given.activation);
+  call.args.precision = static_cast<int32_t>(given.precision);
   return call;
 }
 
@@ -433,6 +452,7 @@ inline auto lower(const LinearArgs& given, Views& view) {
   call.args.weight = view(given.weight);
   call.args.bias = view(given.bias);
   call.args.out = view(given.out);
+  call.args.precision = static_cast<int32_t>(given.precision);
   return call;
 }
 
@@ -444,6 +464,8 @@ inline auto lower(const HadamardArgs& given, Views& view) {
   call.args.out = view(given.out);
   call.args.block = given.block;
   call.args.scale = given.scale;
+  call.args.base = view(given.base);
+  call.args.transpose = given.transpose ? 1 : 0;
   return call;
 }
 
@@ -457,6 +479,8 @@ inline auto lower(const HadamardPairArgs& given, Views& view) {
   }
   call.args.block = given.block;
   call.args.scale = given.scale;
+  call.args.base = view(given.base);
+  call.args.transpose = given.transpose ? 1 : 0;
   return call;
 }
 

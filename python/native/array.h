@@ -9,6 +9,7 @@ constexpr treadle_dtype float16{TREADLE_FLOAT, 16, 1};
 constexpr treadle_dtype bfloat16{TREADLE_BFLOAT, 16, 1};
 constexpr treadle_dtype float32{TREADLE_FLOAT, 32, 1};
 constexpr treadle_dtype float8{TREADLE_FLOAT8_E4M3FN, 8, 1};
+constexpr treadle_dtype int8{TREADLE_INT, 8, 1};
 constexpr treadle_dtype uint8{TREADLE_UINT, 8, 1};
 
 constexpr bool operator==(treadle_dtype left, treadle_dtype right) {

@@ -26,6 +26,8 @@ struct Names {
   PyObject* float16 = intern("float16");
   PyObject* bfloat16 = intern("bfloat16");
   PyObject* float32 = intern("float32");
+  PyObject* float8 = intern("float8_e4m3fn");
+  PyObject* int8 = intern("int8");
   PyObject* uint8 = intern("uint8");
   PyObject* values = intern("values");
   PyObject* scales = intern("scales");
@@ -42,6 +44,8 @@ const Names& names() {
 PyObject* name_of(treadle_dtype dtype) {
   if (dtype == float16) return names().float16;
   if (dtype == bfloat16) return names().bfloat16;
+  if (dtype == float8) return names().float8;
+  if (dtype == int8) return names().int8;
   return dtype == uint8 ? names().uint8 : names().float32;
 }
 

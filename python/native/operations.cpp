@@ -19,6 +19,10 @@ constexpr Choice activations[] = {{"sigmoid", TREADLE_ACTIVATION_SIGMOID},
                                   {"relu", TREADLE_ACTIVATION_RELU},
                                   {"swiglu_oai", TREADLE_ACTIVATION_SWIGLU_OAI}};
 
+constexpr Choice precisions[] = {{"exact", TREADLE_PRECISION_EXACT},
+                                 {"tf32", TREADLE_PRECISION_TF32},
+                                 {"narrow", TREADLE_PRECISION_NARROW}};
+
 constexpr Choice gates[] = {
     {"first", TREADLE_GATE_FIRST}, {"second", TREADLE_GATE_SECOND}, {"even", TREADLE_GATE_EVEN}};
 
@@ -192,12 +196,20 @@ Shape product_shape(const Shape& a, const Shape& b) {
 }
 
 Object matmul(PyObject* const* arguments) {
-  const auto [a, b, bias, out_dtype, out, kernel] = unpack<6>(arguments);
+  const auto [a, b, alpha, beta, bias, activation, out_dtype, precision, out, kernel] =
+      unpack<10>(arguments);
   Call call("matmul", kernel);
   auto args = defaults(treadle_matmul_args_init);
   args.a = call.input(a, "a");
   args.b = call.input(b, "b");
   args.bias = call.optional_input(bias, "bias");
+  args.alpha = call.real(alpha, "alpha");
+  args.beta = call.real(beta, "beta");
+  if (activation != Py_None) args.activation = call.choice(activation, "activation", activations);
+  args.precision = call.choice(precision, "precision", precisions);
+  if (args.beta != 0 && out == Py_None) {
+    call.refuse(TREADLE_INVALID_VALUE, "out", "is required, since a beta other than 0 reads it");
+  }
 
   const Shape shape = product_shape(Shape(*args.a), Shape(*args.b));
   const Result result = product_output(call, out, out_dtype, shape, args.a->dtype, args.b->dtype);
@@ -206,12 +218,13 @@ Object matmul(PyObject* const* arguments) {
 }
 
 Object linear(PyObject* const* arguments) {
-  const auto [x, weight, bias, out_dtype, out, kernel] = unpack<6>(arguments);
+  const auto [x, weight, bias, out_dtype, precision, out, kernel] = unpack<7>(arguments);
   Call call("linear", kernel);
   auto args = defaults(treadle_linear_args_init);
   args.x = call.input(x, "x");
   args.weight = call.input(weight, "weight");
   args.bias = call.optional_input(bias, "bias");
+  args.precision = call.choice(precision, "precision", precisions);
 
   Shape shape(*args.x);
   shape.set(-1, Shape(*args.weight)[-2]);
@@ -298,12 +311,14 @@ int64_t block_of(const Call& call, PyObject* block) {
 }
 
 Object hadamard(PyObject* const* arguments) {
-  const auto [x, block, scale, pre, post, out, kernel] = unpack<7>(arguments);
+  const auto [x, block, scale, pre, post, transpose, base, out, kernel] = unpack<9>(arguments);
   Call call("hadamard", kernel);
   auto args = defaults(treadle_hadamard_args_init);
   args.x = call.input(x, "x");
   args.pre = call.optional_input(pre, "pre");
   args.post = call.optional_input(post, "post");
+  args.base = call.optional_input(base, "base");
+  args.transpose = call.flag(transpose, "transpose") ? 1 : 0;
   args.block = block_of(call, block);
   args.scale = call.real(scale, "scale");
 
@@ -313,8 +328,8 @@ Object hadamard(PyObject* const* arguments) {
 }
 
 Object hadamard_pair(PyObject* const* arguments) {
-  const auto [x1, x2, block, scale, pre1, pre2, post1, post2, out1, out2, kernel] =
-      unpack<11>(arguments);
+  const auto [x1, x2, block, scale, pre1, pre2, post1, post2, transpose, base, out1, out2, kernel] =
+      unpack<13>(arguments);
   Call call("hadamard_pair", kernel);
   auto args = defaults(treadle_hadamard_pair_args_init);
   args.x[0] = call.input(x1, "x1");
@@ -323,6 +338,8 @@ Object hadamard_pair(PyObject* const* arguments) {
   args.pre[1] = call.optional_input(pre2, "pre[1]");
   args.post[0] = call.optional_input(post1, "post[0]");
   args.post[1] = call.optional_input(post2, "post[1]");
+  args.base = call.optional_input(base, "base");
+  args.transpose = call.flag(transpose, "transpose") ? 1 : 0;
   args.block = block_of(call, block);
   args.scale = call.real(scale, "scale");
 
@@ -374,10 +391,10 @@ Object gated(PyObject* const* arguments) {
 PyMethodDef* operations() {
   static PyMethodDef table[] = {method<attention, 14>("attention"),
                                 method<attention_probs, 11>("attention_probs"),
-                                method<matmul, 6>("matmul"),
-                                method<linear, 6>("linear"),
-                                method<hadamard, 7>("hadamard"),
-                                method<hadamard_pair, 11>("hadamard_pair"),
+                                method<matmul, 10>("matmul"),
+                                method<linear, 7>("linear"),
+                                method<hadamard, 9>("hadamard"),
+                                method<hadamard_pair, 13>("hadamard_pair"),
                                 method<glu, 8>("glu"),
                                 method<gated, 7>("gated"),
                                 method<merge_attention, 6>("merge_attention"),

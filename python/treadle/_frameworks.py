@@ -139,9 +139,8 @@ class Torch(Framework):
 
     def __init__(self) -> None:
         torch = self._torch = sys.modules["torch"]
-        self._dtypes = {
-            name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8")
-        }
+        names = ("float16", "bfloat16", "float32", "float8_e4m3fn", "int8", "uint8")
+        self._dtypes = {name: getattr(torch, name) for name in names}
         self._can_exchange = _native.can_exchange(torch.Tensor)
         self._is_grad_enabled = torch.is_grad_enabled
         self._is_tracing = getattr(torch._C, "_is_tracing", lambda: False)
@@ -224,13 +223,13 @@ def _capsule(array: Array, **options: int) -> Exported:
 
 @cache
 def numpy_dtype(name: str) -> Any:
-    if name != "bfloat16":
+    if name not in ("bfloat16", "float8_e4m3fn"):
         return name
     try:
         import ml_dtypes
     except ImportError:
-        raise UnsupportedError("a bfloat16 result needs the package ml_dtypes") from None
-    return ml_dtypes.bfloat16
+        raise UnsupportedError(f"a {name} result needs the package ml_dtypes") from None
+    return getattr(ml_dtypes, name)
 
 
 _IN_USE: dict[type[Framework], Framework] = {}

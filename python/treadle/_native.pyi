@@ -30,10 +30,27 @@ def attention(
     /,
 ) -> Any: ...
 def matmul(
-    a: _Array, b: _Array, bias: _Array, out_dtype: str | None, out: _Array, kernel: _Kernel, /
+    a: _Array,
+    b: _Array,
+    alpha: float,
+    beta: float,
+    bias: _Array,
+    activation: str | None,
+    out_dtype: str | None,
+    precision: str,
+    out: _Array,
+    kernel: _Kernel,
+    /,
 ) -> Any: ...
 def linear(
-    x: _Array, weight: _Array, bias: _Array, out_dtype: str | None, out: _Array, kernel: _Kernel, /
+    x: _Array,
+    weight: _Array,
+    bias: _Array,
+    out_dtype: str | None,
+    precision: str,
+    out: _Array,
+    kernel: _Kernel,
+    /,
 ) -> Any: ...
 def hadamard(
     x: _Array,
@@ -41,6 +58,8 @@ def hadamard(
     scale: float,
     pre: _Array,
     post: _Array,
+    transpose: bool,
+    base: _Array,
     out: _Array,
     kernel: _Kernel,
     /,
@@ -54,6 +73,8 @@ def hadamard_pair(
     pre2: _Array,
     post1: _Array,
     post2: _Array,
+    transpose: bool,
+    base: _Array,
     out1: _Array,
     out2: _Array,
     kernel: _Kernel,

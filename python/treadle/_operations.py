@@ -1,4 +1,4 @@
-"""The operations. Each refuses the options that it lacks, and leaves all else to the C library.
+"""The operations. They leave checking their arguments to the C library.
 
 Every one takes `kernel=`, a name from `treadle.kernels` to run instead of the best that serves the
 call. Those that return an array take `out=`, one to write instead of a new one.
@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from treadle import _native
-from treadle._errors import DTypeError, InvalidValueError, refuse_options
+from treadle._errors import DTypeError, InvalidValueError
 from treadle._frameworks import Array, dtype_name
 from treadle._quantized import QuantizedKV
 
@@ -222,22 +222,19 @@ def matmul(
     out: Array | None = None,
     kernel: str | None = None,
 ) -> Array:
-    """a @ b + bias, for a [..., M, K], b [..., K, N] and bias [N], summed in float32.
+    """activation(alpha * a @ b + bias) + beta * out, for a [..., M, K], b [..., K, N] and bias [N].
 
     On each batch axis one size must divide the other, and the smaller side repeats in runs: sizes
-    2 and 6 use matrices 0, 0, 0, 1, 1, 1.
-    `alpha`, `beta`, `activation` and `precision` are refused.
+    2 and 6 use matrices 0, 0, 0, 1, 1, 1. `activation` is one of `gated`'s, except "swiglu_oai".
+    A `beta` other than 0 needs `out=`.
+
+    Sums are float32. A float32 operand beside a 16-bit one gives float32, and is used as it is
+    unless `precision` lets it be rounded: to "tf32", or with "narrow" to its partner's dtype.
     """
-    if alpha != 1 or beta != 0 or activation is not None or precision != "exact":
-        refuse_options(
-            "matmul",
-            alpha=alpha != 1,
-            beta=beta != 0,
-            activation=activation is not None,
-            precision=precision != "exact",
-        )
     dtype = None if out_dtype is None else dtype_name(out_dtype)
-    return _eager(_native.matmul)(a, b, bias, dtype, out, kernel)
+    return _eager(_native.matmul)(
+        a, b, alpha, beta, bias, activation, dtype, precision, out, kernel
+    )
 
 
 def linear(
@@ -250,11 +247,9 @@ def linear(
     out: Array | None = None,
     kernel: str | None = None,
 ) -> Array:
-    """x @ weight.T + bias, for x [..., K], weight [N, K] and bias [N]. `precision` is refused."""
-    if precision != "exact":
-        refuse_options("linear", precision=True)
+    """x @ weight.T + bias, for x [..., K], weight [N, K] and bias [N]. The rest is `matmul`'s."""
     dtype = None if out_dtype is None else dtype_name(out_dtype)
-    return _eager(_native.linear)(x, weight, bias, dtype, out, kernel)
+    return _eager(_native.linear)(x, weight, bias, dtype, precision, out, kernel)
 
 
 def hadamard(
@@ -271,12 +266,14 @@ def hadamard(
 ) -> Array:
     """post * (scale / sqrt(block)) * H (pre * x), for each run of `block` along the last axis.
 
-    `block` is a power of two and defaults to the whole axis; `pre` and `post` are as long as that
-    axis. `out` may be x itself. H is symmetric, so `transpose` changes nothing. `base` is refused.
+    `block` defaults to the whole axis, and `pre` and `post` are as long as that axis. `out` may be
+    x itself.
+
+    A `block` of m times a power of two takes the Kronecker product of an m x m matrix with
+    Sylvester's: `base`, or a built-in one if m is 12, 20 or 28. `transpose` applies H's transpose,
+    which undoes H.
     """
-    if base is not None:
-        refuse_options("hadamard", base=True)
-    return _eager(_native.hadamard)(x, block, scale, pre, post, out, kernel)
+    return _eager(_native.hadamard)(x, block, scale, pre, post, transpose, base, out, kernel)
 
 
 def hadamard_pair(
@@ -287,6 +284,8 @@ def hadamard_pair(
     scale: float = 1.0,
     pre: Sequence[Array | None] = _NEITHER,
     post: Sequence[Array | None] = _NEITHER,
+    transpose: bool = False,
+    base: Array | None = None,
     out: Sequence[Array | None] | None = None,
     kernel: str | None = None,
 ) -> tuple[Array, Array]:
@@ -295,7 +294,7 @@ def hadamard_pair(
     post1, post2 = _pair("hadamard_pair", "post", post)
     out1, out2 = _pair("hadamard_pair", "out", out)
     results: tuple[Array, Array] = _eager(_native.hadamard_pair)(
-        x1, x2, block, scale, pre1, pre2, post1, post2, out1, out2, kernel
+        x1, x2, block, scale, pre1, pre2, post1, post2, transpose, base, out1, out2, kernel
     )
     return results
 
