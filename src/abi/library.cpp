@@ -35,6 +35,7 @@ void for_each_table(const Visitor& visit) {
   visit(Names{"glu", "gated"}, glu::kernels());
   visit(Names{"hadamard", "hadamard_pair"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());
+  visit(Names{"gated_linear"}, matmul::gated_kernels());
   visit(Names{"merge_attention"}, merge::kernels());
   visit(Names{"rope"}, rope::kernels());
 }

@@ -18,4 +18,13 @@ KernelTable<Problem> kernels() {
   return table;
 }
 
+KernelTable<Problem> gated_kernels() {
+  static constexpr std::array table{
+#ifdef TREADLE_WITH_CUDA
+      &cuda_two_step,
+#endif
+      TREADLE_CPU_ROWS(few_rows), TREADLE_CPU_ROWS(packed)};
+  return table;
+}
+
 }  // namespace treadle::matmul

@@ -13,5 +13,6 @@ KernelTable<Problem> gated_kernels();
 // Their rows in a CUDA build.
 extern const Kernel<Problem> cublaslt;
 extern const Kernel<Problem> cuda_tiled;
+extern const Kernel<Problem> cuda_two_step;
 
 }  // namespace treadle::matmul

@@ -32,6 +32,7 @@ struct Product {
   Precision precision = Precision::exact;  // exact wherever another would change nothing
   Epilogue epilogue;
 
+  TREADLE_HOST_DEVICE constexpr int projections() const { return is_gated ? 2 : 1; }
   TREADLE_HOST_DEVICE constexpr bool is_mixed() const { return a.dtype != b.dtype; }
 
   // The narrowest dtype that holds both operands, after any rounding that `narrow` asks for.
@@ -39,6 +40,11 @@ struct Product {
     if (!is_mixed()) return a.dtype;
     if (precision != Precision::narrow) return DType::float32;
     return a.dtype == DType::float32 ? b.dtype : a.dtype;
+  }
+
+  // Whether this operand is rounded to `common_dtype()` before it is multiplied.
+  TREADLE_HOST_DEVICE constexpr bool rounds(const Matrix& operand) const {
+    return precision == Precision::narrow && operand.dtype == DType::float32;
   }
 
   // A gated product's weights are the same throughout a batch.

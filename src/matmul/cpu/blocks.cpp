@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/activation.h"
 #include "cpu/scratch.h"
 #include "cpu/simd.h"
 
@@ -44,21 +45,55 @@ void read_columns(const Element* source, int64_t column_stride, int64_t rows, in
   }
 }
 
+void round_block(DType dtype, const Block& block, Floats floats) {
+  with_element(dtype, [&]<class Element>(Element) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      for (float* at = floats.row(row); at < floats.row(row) + block.columns; at += lanes) {
+        store(at, widen<Element>(narrow<Element>(load(at))));
+      }
+    }
+  });
+}
+
+// Up to one vector of the `count` elements that are left in a row.
+TREADLE_INLINE Vec load_next(const Matrix& matrix, int64_t row, int64_t column, int64_t count) {
+  return with_element(matrix.dtype, [&]<class Element>(Element) TREADLE_INLINE_LAMBDA {
+    return load_next(reinterpret_cast<const Element*>(matrix.data) + matrix.offset(row, column),
+                     matrix.column_stride, count);
+  });
+}
+
+void finish_row(const Product& product, int64_t row, const Block& block, float* sums,
+                const float* ups) {
+  for (int64_t at = 0; at < block.columns; at += lanes) {
+    const auto reader = [&](const Matrix& matrix) {
+      return
+          [&](int) { return load_next(matrix, row, block.first_column + at, block.columns - at); };
+    };
+    Vec values[] = {load(sums + at)};
+    product.epilogue.finish<ActivationMath>(
+        values, reader(product.epilogue.bias),
+        [&](int) { return product.is_gated ? load(ups + at) : splat(1); }, reader(product.out));
+    store(sums + at, values[0]);
+  }
+}
+
 }  // namespace
 
-void read_block(const Matrix& matrix, const Block& block, Floats floats) {
-  with_element(matrix.dtype, [&]<class Element>(Element) {
-    const Element* source = reinterpret_cast<const Element*>(matrix.data) +
-                            matrix.offset(block.first_row, block.first_column);
-    const bool has_dense_columns = matrix.row_stride == 1 && matrix.column_stride != 1;
+void read_block(const Product& product, const Matrix& operand, const Block& block, Floats floats) {
+  with_element(operand.dtype, [&]<class Element>(Element) {
+    const Element* source = reinterpret_cast<const Element*>(operand.data) +
+                            operand.offset(block.first_row, block.first_column);
+    const bool has_dense_columns = operand.row_stride == 1 && operand.column_stride != 1;
     const int64_t squared = has_dense_columns ? block.rows / lanes * lanes : 0;
     for (int64_t at = 0; squared > 0 && at < block.columns; at += lanes) {
-      read_columns(source + matrix.offset(0, at), matrix.column_stride, squared,
+      read_columns(source + operand.offset(0, at), operand.column_stride, squared,
                    lanes_left(block.columns - at), {floats.data + at, floats.pitch});
     }
-    read_rows(source + matrix.offset(squared, 0), matrix.row_stride, matrix.column_stride,
+    read_rows(source + operand.offset(squared, 0), operand.row_stride, operand.column_stride,
               block.rows - squared, block.columns, {floats.row(squared), floats.pitch});
   });
+  if (product.rounds(operand)) round_block(product.common_dtype(), block, floats);
 }
 
 void prefetch_block(const Matrix& matrix, const Block& block, int64_t part, int64_t parts) {
@@ -76,24 +111,14 @@ void prefetch_block(const Matrix& matrix, const Block& block, int64_t part, int6
   }
 }
 
-void write_block(const Product& product, const Block& block, Floats sums) {
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const auto start = [&](const Matrix& matrix) {
-      return matrix.shifted(matrix.offset(block.first_row + row, block.first_column)).data;
-    };
-    float* values = sums.row(row);
-    if (product.epilogue.has_bias) {
-      with_element(product.epilogue.bias.dtype, [&]<class Element>(Element) {
-        const auto* bias = reinterpret_cast<const Element*>(start(product.epilogue.bias));
-        const int64_t stride = product.epilogue.bias.column_stride;
-        for (int64_t at = 0; at < block.columns; at += lanes) {
-          store(values + at,
-                load(values + at) + load_next(bias + at * stride, stride, block.columns - at));
-        }
-      });
-    }
-    write_floats(product.out.dtype, start(product.out), product.out.column_stride, block.columns,
-                 values);
+void write_block(const Product& product, const Block& block, Floats sums, Floats ups) {
+  const Matrix& out = product.out;
+  for (int64_t index = 0; index < block.rows; ++index) {
+    const int64_t row = block.first_row + index;
+    if (!product.epilogue.is_plain())
+      finish_row(product, row, block, sums.row(index), ups.row(index));
+    write_floats(out.dtype, out.shifted(out.offset(row, block.first_column)).data,
+                 out.column_stride, block.columns, sums.row(index));
   }
 }
 

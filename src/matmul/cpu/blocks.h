@@ -23,13 +23,14 @@ struct Floats {
   float* row(int64_t index) const { return data + index * pitch; }
 };
 
-// Fills each row's last vector with zeros.
-void read_block(const Matrix& matrix, const Block& block, Floats floats);
+// Reads from one of the product's operands, and fills each row's last vector with zeros.
+void read_block(const Product& product, const Matrix& operand, const Block& block, Floats floats);
 
 // Asks for part `part` of `parts` of a block to be brought to L2, if it has a dense axis.
 void prefetch_block(const Matrix& matrix, const Block& block, int64_t part, int64_t parts);
 
-// Adds the bias to a block of finished sums, and writes them to out.
-void write_block(const Product& product, const Block& block, Floats sums);
+// Applies the epilogue to a block of finished sums, and writes them to out. Only a gated product
+// has `ups`.
+void write_block(const Product& product, const Block& block, Floats sums, Floats ups);
 
 }  // namespace treadle::matmul::inline TREADLE_ISA

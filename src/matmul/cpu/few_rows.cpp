@@ -117,12 +117,25 @@ void multiply_by_rows(Floats a, const Element* b, int64_t row_stride, const Bloc
     add_rows<1>({a.data + k, a.pitch}, b + k * row_stride, row_stride, block, sums);
 }
 
-bool has_dense_rows(const Product& product) {
-  return product.b.column_stride == 1 || product.columns == 1 || product.depth == 0;
+bool has_dense_rows(const Product& product, const Matrix& b) {
+  return b.column_stride == 1 || product.columns == 1 || product.depth == 0;
 }
 
-bool has_dense_columns(const Product& product) {
-  return product.b.row_stride == 1 || product.depth == 1;
+bool has_dense_columns(const Product& product, const Matrix& b) {
+  return b.row_stride == 1 || product.depth == 1;
+}
+
+// sums = a @ b, where b is the product's `b` or its `up`.
+void sum_block(const Product& product, Floats a, const Matrix& b, const Block& block, Floats sums) {
+  std::fill(sums.data, sums.row(block.rows), 0.0F);
+  with_element(b.dtype, [&]<class Element>(Element) {
+    const auto* first = reinterpret_cast<const Element*>(b.data) + b.offset(0, block.first_column);
+    if (has_dense_columns(product, b)) {
+      multiply_by_columns(a, first, b.column_stride, block, product.depth, sums);
+    } else {
+      multiply_by_rows(a, first, b.row_stride, block, product.depth, sums);
+    }
+  });
 }
 
 // Columns `begin` up to `end` of one product.
@@ -130,46 +143,49 @@ void multiply(const Product& product, int64_t begin, int64_t end) {
   const int64_t width = std::min(block_sums / product.rows / group_columns * group_columns,
                                  round_up(end - begin, lanes));
   const int64_t a_pitch = round_up(product.depth, lanes);
-  const Scratch<float> memory(product.rows * (a_pitch + width));
+  const Scratch<float> memory(product.rows * (a_pitch + 2 * width));
   const Floats a{memory.data(), a_pitch};
   const Floats sums{a.row(product.rows), width};
-  read_block(product.a, {0, product.rows, 0, product.depth}, a);
+  const Floats ups{sums.row(product.rows), width};
+  read_block(product, product.a, {0, product.rows, 0, product.depth}, a);
 
   for (int64_t column = begin; column < end; column += width) {
     const Block block{0, product.rows, column, std::min(width, end - column)};
-    std::fill(sums.data, sums.row(product.rows), 0.0F);
-    with_element(product.b.dtype, [&]<class Element>(Element) {
-      const auto* b =
-          reinterpret_cast<const Element*>(product.b.data) + product.b.offset(0, column);
-      if (has_dense_columns(product)) {
-        multiply_by_columns(a, b, product.b.column_stride, block, product.depth, sums);
-      } else {
-        multiply_by_rows(a, b, product.b.row_stride, block, product.depth, sums);
-      }
-    });
-    write_block(product, block, sums);
+    sum_block(product, a, product.b, block, sums);
+    if (product.is_gated) sum_block(product, a, product.up, block, ups);
+    write_block(product, block, sums, ups);
   }
 }
 
-bool suits(const Product& product) {
-  return product.rows <= max_rows && (has_dense_rows(product) || has_dense_columns(product));
+bool can_stream(const Product& product) {
+  const auto has_dense_axis = [&](const Matrix& b) {
+    return has_dense_rows(product, b) || has_dense_columns(product, b);
+  };
+  return product.rows <= max_rows && has_dense_axis(product.b) && !product.rounds(product.b) &&
+         (!product.is_gated || has_dense_axis(product.up));
 }
 
 const char* refuse(const Problem& problem, const Device& /*device*/) {
-  if (suits(problem.first) || suits(problem.transposed().first)) return nullptr;
   static_assert(max_rows == 16);
-  return "needs M at most 16 and b with a dense axis, or N at most 16 and a with one";
+  if (can_stream(problem.first)) return nullptr;
+  if (problem.first.is_gated) {
+    return "needs at most 16 rows, and weights that have a dense axis and need no rounding";
+  }
+  if (can_stream(problem.transposed().first)) return nullptr;
+  return "needs M at most 16 and a b that has a dense axis and needs no rounding, or N at most 16 "
+         "and such an a";
 }
 
 void run(const Problem& given, const Launch& launch) {
-  const Problem problem = suits(given.first) ? given : given.transposed();
+  const Problem problem = can_stream(given.first) ? given : given.transposed();
   const Product& first = problem.first;
   const int64_t groups = ceil_div(first.columns, group_columns);
   const int64_t all_groups = problem.batch.count() * groups;
 
   // One thread reads about 10 bytes a nanosecond.
   const double bytes = static_cast<double>(problem.batch.count() * first.columns) *
-                       static_cast<double>(first.depth + lanes) * size_of(first.b.dtype);
+                       static_cast<double>(first.depth + lanes) * size_of(first.b.dtype) *
+                       first.projections();
   parallel_ranges(threads_for(launch.device(), bytes / 10), all_groups,
                   [&](int64_t at, int64_t end) {
                     while (at < end) {

@@ -59,34 +59,37 @@ auto tile_for(int64_t rows) {
 
 void multiply_block(const Product& product, const Block& block) {
   const int64_t rows = round_up(block.rows, row_step);
-  const int64_t sums_pitch = round_up(block.columns, tile_columns) + line_floats;
+  const int64_t width = round_up(block.columns, tile_columns);
+  const int64_t all_columns = product.projections() * width;  // b's, then up's
+  const int64_t sums_pitch = all_columns + line_floats;
   const Scratch<float> a(rows * a_pitch);
   const Scratch<float> panel(slice_depth * tile_columns);
   const Scratch<float> sums(rows * sums_pitch);
   std::fill(&a[block.rows * a_pitch], &a[rows * a_pitch], 0.0F);
+  const auto operand_at = [&](int64_t column) { return column < width ? product.b : product.up; };
   const auto panel_at = [&](int64_t k, int64_t column) {
-    return Block{k, std::min(slice_depth, product.depth - k), block.first_column + column,
-                 std::min<int64_t>(tile_columns, block.columns - column)};
+    return Block{k, std::min(slice_depth, product.depth - k), block.first_column + column % width,
+                 std::min<int64_t>(tile_columns, block.columns - column % width)};
   };
 
   // A depth of 0 takes one pass too, which leaves zeros.
   for (int64_t k = 0; k == 0 || k < product.depth; k += slice_depth) {
     const int64_t depth = std::min(slice_depth, product.depth - k);
-    read_block(product.a, {block.first_row, block.rows, k, depth}, {a.data(), a_pitch});
-    for (int64_t column = 0; column < block.columns; column += tile_columns) {
+    read_block(product, product.a, {block.first_row, block.rows, k, depth}, {a.data(), a_pitch});
+    for (int64_t column = 0; column < all_columns; column += tile_columns) {
       const Block current = panel_at(k, column);
-      const Block next = column + tile_columns < block.columns ? panel_at(k, column + tile_columns)
-                                                               : panel_at(k + depth, 0);
+      const int64_t next_column = (column + tile_columns) % all_columns;
+      const Block next = panel_at(next_column > 0 ? k : k + depth, next_column);
       if (current.columns < tile_columns) std::fill_n(panel.data(), depth * tile_columns, 0.0F);
-      read_block(product.b, current, {panel.data(), tile_columns});
+      read_block(product, operand_at(column), current, {panel.data(), tile_columns});
       for (int64_t row = 0; row < rows; row += tile_rows) {
-        prefetch_block(product.b, next, row / tile_rows, ceil_div(rows, tile_rows));
+        prefetch_block(operand_at(next_column), next, row / tile_rows, ceil_div(rows, tile_rows));
         tile_for(rows - row)(&a[row * a_pitch], panel.data(), depth,
                              {&sums[row * sums_pitch + column], sums_pitch}, k == 0);
       }
     }
   }
-  write_block(product, block, {sums.data(), sums_pitch});
+  write_block(product, block, {sums.data(), sums_pitch}, {&sums[width], sums_pitch});
 }
 
 // An axis of out, cut into nearly equal parts between tiles.
@@ -119,7 +122,8 @@ void share_among(int threads, int64_t products, Cut& rows, Cut& columns) {
 
 void run(const Problem& given, const Launch& launch) {
   const Matrix& out = given.first.out;
-  const bool has_dense_columns = out.row_stride == 1 && out.column_stride != 1;
+  const bool has_dense_columns =
+      out.row_stride == 1 && out.column_stride != 1 && !given.first.is_gated;
   const Problem problem = has_dense_columns ? given.transposed() : given;
   const int64_t products = problem.batch.count();
   Cut rows{problem.first.rows, tile_rows};

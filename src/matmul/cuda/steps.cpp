@@ -1,0 +1,51 @@
+#include "matmul/cuda/steps.h"
+
+#include <algorithm>
+
+#include "cuda/walk.h"
+#include "matmul/kernels.h"
+
+namespace treadle::matmul {
+
+Matrix Arena::take(DType dtype, int64_t rows, int64_t columns, Batch& batch,
+                   int64_t Offsets::*tensor, bool keeps_repeats) {
+  // Operands with strides of 0 can describe more than any memory holds.
+  constexpr int64_t most_elements = int64_t{1} << 56;
+  const auto times = [](int64_t elements, int64_t count) {
+    return count > 0 && elements > most_elements / count ? most_elements : elements * count;
+  };
+  const int64_t pitch = round_up(columns, cuda::widest_access / size_of(dtype));
+  int64_t elements = times(pitch, rows);
+  for (int index = batch.rank - 1; index >= 0; --index) {
+    Axis& axis = batch.axes[index];
+    if (keeps_repeats && axis.stride.*tensor == 0) continue;
+    axis.stride.*tensor = elements;
+    elements = times(elements, axis.size);
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): there may be no workspace to point into
+  const Matrix matrix{reinterpret_cast<std::byte*>(start_ + bytes_), dtype, pitch, 1};
+  bytes_ += round_up(static_cast<size_t>(elements * size_of(dtype)), workspace_alignment);
+  return matrix;
+}
+
+Launch Arena::rest_of(const Launch& launch) const {
+  return {launch.context, launch.stream, static_cast<std::byte*>(launch.workspace) + bytes_,
+          launch.workspace_bytes - bytes_};
+}
+
+size_t workspace_to_multiply(Problem problem, const Device& device) {
+  problem.fold();
+  size_t bytes = 0;
+  for (const Kernel<Problem>* kernel : kernels()) {
+    if (device.refuse(kernel->target) != nullptr) continue;
+    bytes = std::max(bytes, kernel->workspace_bytes(problem, device));
+  }
+  return bytes;
+}
+
+void multiply(Problem problem, const Launch& launch) {
+  problem.fold();
+  select_kernel(kernels(), problem, launch.device(), nullptr).run(problem, launch);
+}
+
+}  // namespace treadle::matmul
