@@ -12,6 +12,8 @@ KernelTable<Problem> gated_kernels();
 
 // Their rows in a CUDA build.
 extern const Kernel<Problem> cublaslt;
+extern const Kernel<Problem> sm90_narrow;
+extern const Kernel<Problem> sm90_wide;
 extern const Kernel<Problem> cuda_tiled;
 extern const Kernel<Problem> cuda_two_step;
 

@@ -18,6 +18,18 @@ class Barrier {
 
   __device__ __forceinline__ void arrive() { ptx::mbarrier_arrive(&state_); }
 
+  // For a whole warp: arrives once at this barrier in each block of a cluster.
+  template <int blocks>
+  __device__ __forceinline__ void arrive_in_cluster() {
+    asm volatile(
+        "{ .reg .pred sends; .reg .u32 remote;\n"
+        "setp.lt.u32 sends, %1, %2;\n"
+        "@sends mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "@sends mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(&state_)),
+        "r"(lane_index()), "n"(blocks)
+        : "memory");
+  }
+
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_,
                                    bytes);
@@ -40,6 +52,13 @@ class Barrier {
 // Between `Barrier::init` and the block-wide barrier after which TMA may signal it.
 __device__ __forceinline__ void publish_barriers() {
   ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+}
+
+// After `publish_barriers`: returns once the blocks of a cluster may signal each other's barriers.
+// It orders no other memory between them, which would cost a fence across the GPU.
+__device__ __forceinline__ void sync_cluster() {
+  __syncthreads();
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // A position in a ring. Each user of the ring keeps its own.
@@ -89,6 +108,20 @@ class Pipeline {
   __device__ __forceinline__ void release(Cursor<stages>& at) {
     if (elect_one()) empty_[at.stage()].arrive();
     at.advance();
+  }
+
+  // The same where the blocks of a cluster fill each other's stages. The reading warps of a ring
+  // are then those of all blocks.
+  template <int blocks>
+  __device__ __forceinline__ void release_in_cluster(Cursor<stages>& at) {
+    empty_[at.stage()].template arrive_in_cluster<blocks>();
+    at.advance();
+  }
+
+  // For the loading thread, after its last stage: a block must not exit while another may still
+  // signal its barriers.
+  __device__ __forceinline__ void wait_until_all_free(Cursor<stages> at) {
+    for (int stage = 0; stage < stages; ++stage, at.advance()) wait_until_free(at);
   }
 
  private:

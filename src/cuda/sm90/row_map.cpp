@@ -73,7 +73,7 @@ const char* RowMap::refuse(const Tensor& tensor) {
 
 void RowMap::prepare() { encoder(); }
 
-RowMap RowMap::of(const Tensor& tensor, int box_rows, int panel_columns) {
+RowMap RowMap::of(const Tensor& tensor, int box_rows, int panel_columns, Fetch fetch) {
   constexpr int64_t wrap = (int64_t{1} << 62) / span * 4 / element_bytes;
   const Flattened flattened(tensor);
   const Axis row = tensor.ragged ? flattened.row : tensor.row;
@@ -98,7 +98,9 @@ RowMap RowMap::of(const Tensor& tensor, int box_rows, int panel_columns) {
     return encoder()(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, tensor.data, sizes.data(),
                      strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                      panel_columns == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                     fetch == Fetch::one_line ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                              : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {

@@ -16,6 +16,7 @@ struct Box {
   int head;
   int first;
   int count;
+  int column = 0;  // the first channel
 };
 
 // TMA clips a box only at the end of an axis: what lies beyond reads as zeros and is not written.
@@ -46,6 +47,9 @@ struct RowMap {
   static constexpr int rank = 5;
   static constexpr int span = 1 << 30;
 
+  // How much the L2 fetches from memory when a load misses it.
+  enum class Fetch : uint8_t { one_line, two_lines };
+
   // Why TMA cannot address the tensor, as a literal, or null if it can.
   static const char* refuse(const Tensor& tensor);
 
@@ -53,9 +57,11 @@ struct RowMap {
   static void prepare();
 
   // For a box of `box_rows` by one panel of a `SwizzledTile`. Channels past the last are zeros too.
-  static RowMap of(const Tensor& tensor, int box_rows, int panel_columns);
+  static RowMap of(const Tensor& tensor, int box_rows, int panel_columns,
+                   Fetch fetch = Fetch::one_line);
 
   TREADLE_HOST_DEVICE constexpr std::array<int32_t, rank> coordinates(Box box, int column) const {
+    column += box.column;
     if (ragged)
       return {column, span - box.count, box.batch * batch_rows + box.first + box.count, box.head,
               span};

@@ -36,6 +36,22 @@ __device__ __forceinline__ void start_load(Tile& tile, const RowMap& map, Box bo
   }
 }
 
+// The same, into this tile and to this barrier in each of a cluster's `blocks`, for one read of the
+// L2. The tile must be free in all of them.
+template <int blocks, class Tile>
+__device__ __forceinline__ void start_multicast(Tile& tile, const RowMap& map, Box box,
+                                                Barrier& done, Reuse reuse, int first_row = 0) {
+  static_assert(Tile::panels == 1);
+  const auto at = map.coordinates(box, 0);
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(
+          shared_address(&tile) + first_row * Tile::row_bytes),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+      "r"(shared_address(&done)), "h"(uint16_t{(1 << blocks) - 1}), "l"(uint64_t(reuse))
+      : "memory");
+}
+
 // Brings what `start_load` would read into the L2.
 template <class Tile>
 __device__ __forceinline__ void start_prefetch(const RowMap& map, Box box) {
@@ -48,19 +64,21 @@ __device__ __forceinline__ void start_prefetch(const RowMap& map, Box box) {
   }
 }
 
-// Waits until this warp's `store_fragment` no longer reads its tile.
+// Waits until this warp's `store_fragment` no longer reads its tile, but for the `later` last.
+template <int later = 0>
 __device__ __forceinline__ void wait_for_store() {
-  ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+  ptx::cp_async_bulk_wait_group_read(ptx::n32_t<later>{});
   __syncwarp();
 }
 
-// Writes a warp's rows to global memory by way of a tile of its own. For the whole warp.
-template <class Element, int columns>
+// Writes a warp's rows to global memory by way of a tile of its own. For the whole warp. A warp
+// that uses several `tiles` in turn must store no empty box.
+template <int tiles = 1, class Element, int columns>
 __device__ __forceinline__ void store_fragment(const Operand<Element, columns>& rows,
                                                SwizzledTile<fragment_rows, columns>& tile,
                                                const RowMap& map, Box box) {
   const int lane = lane_index();
-  wait_for_store();
+  wait_for_store<tiles - 1>();
 #pragma unroll
   for (int column = 0; column < columns; column += 16) {
     const uint32_t* pairs = rows.pairs + column / 4;

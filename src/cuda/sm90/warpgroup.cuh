@@ -44,6 +44,12 @@ __device__ __forceinline__ bool all_in_warpgroup(bool condition, int barrier) {
   return __any_sync(all_lanes, all != 0);
 }
 
+// Returns once that many warpgroups have come to this named barrier.
+template <int members>
+__device__ __forceinline__ void meet(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(members * warpgroup_size));
+}
+
 // A token that goes round `members` warpgroups, starting at member 0. It uses named barriers 1 to
 // `members`.
 template <int members>

@@ -13,7 +13,9 @@ namespace treadle::cuda::sm90 {
 inline constexpr int wgmma_rows = 64;
 inline constexpr int wgmma_depth = 16;
 
-// Tells wgmma where the part of a tile from [row, column] on lies. `row` is a multiple of 8.
+// Tells wgmma where the part of a tile from [row, column] on lies. `row` is a multiple of 8. In a
+// cluster a block's rank spills from the address into the panel offset, which only
+// `start_adding_product` uses.
 template <class Tile>
 __device__ __forceinline__ uint64_t describe(const Tile& tile, int row, int column) {
   constexpr uint32_t unit = 16;
@@ -58,11 +60,11 @@ __device__ __forceinline__ void commit_product() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Starts sums = a * transpose(b).
-template <class Element, class Left, int width, int depth>
+// Starts sums = a * transpose(b), plus sums if `add`.
+template <class Element, bool add = false, class Left, int width, int depth>
 __device__ __forceinline__ void start_product_transposed(Sums<width>& sums, const Left& a,
                                                          const SwizzledTile<width, depth>& b) {
-  Wgmma<width>::template issue<Element, false, false>(sums.values, slice(a, 0), describe(b, 0, 0));
+  Wgmma<width>::template issue<Element, add, false>(sums.values, slice(a, 0), describe(b, 0, 0));
 #pragma unroll
   for (int k = wgmma_depth; k < depth; k += wgmma_depth) {
     Wgmma<width>::template issue<Element, true, false>(sums.values, slice(a, k), describe(b, 0, k));
@@ -82,10 +84,16 @@ __device__ __forceinline__ void start_adding_product(Sums<width>& sums,
   commit_product();
 }
 
+// Waits until only the `later` last products may still read their operands.
+template <int later>
+__device__ __forceinline__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(later) : "memory");
+}
+
 // Waits for the product into `sums`, after which `later` more were started.
 template <int later, int columns>
 __device__ __forceinline__ void wait_for_product(Sums<columns>& sums) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(later) : "memory");
+  wait_for_products<later>();
   pin(sums);
 }
 
