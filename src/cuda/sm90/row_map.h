@@ -16,7 +16,6 @@ struct Box {
   int head;
   int first;
   int count;
-  int column = 0;  // the first channel
 };
 
 // TMA clips a box only at the end of an axis: what lies beyond reads as zeros and is not written.
@@ -61,7 +60,6 @@ struct RowMap {
                    Fetch fetch = Fetch::one_line);
 
   TREADLE_HOST_DEVICE constexpr std::array<int32_t, rank> coordinates(Box box, int column) const {
-    column += box.column;
     if (ragged)
       return {column, span - box.count, box.batch * batch_rows + box.first + box.count, box.head,
               span};

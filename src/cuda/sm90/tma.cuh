@@ -22,11 +22,12 @@ __device__ __forceinline__ void prefetch_map(const RowMap& map) {
 // swizzle follows the address, so `first_row` may be any.
 template <class Tile>
 __device__ __forceinline__ void start_load(Tile& tile, const RowMap& map, Box box, Barrier& done,
-                                           Reuse reuse = Reuse::normal, int first_row = 0) {
+                                           Reuse reuse = Reuse::normal, int first_row = 0,
+                                           int first_channel = 0) {
   const uint32_t target = shared_address(&tile) + first_row * Tile::row_bytes;
 #pragma unroll
   for (int column = 0; column < Tile::columns; column += Tile::panel_columns) {
-    const auto at = map.coordinates(box, column);
+    const auto at = map.coordinates(box, first_channel + column);
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(target + Tile::offset(0, column)),
@@ -40,9 +41,10 @@ __device__ __forceinline__ void start_load(Tile& tile, const RowMap& map, Box bo
 // L2. The tile must be free in all of them.
 template <int blocks, class Tile>
 __device__ __forceinline__ void start_multicast(Tile& tile, const RowMap& map, Box box,
-                                                Barrier& done, Reuse reuse, int first_row = 0) {
+                                                Barrier& done, Reuse reuse, int first_row = 0,
+                                                int first_channel = 0) {
   static_assert(Tile::panels == 1);
-  const auto at = map.coordinates(box, 0);
+  const auto at = map.coordinates(box, first_channel);
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(
@@ -54,10 +56,10 @@ __device__ __forceinline__ void start_multicast(Tile& tile, const RowMap& map, B
 
 // Brings what `start_load` would read into the L2.
 template <class Tile>
-__device__ __forceinline__ void start_prefetch(const RowMap& map, Box box) {
+__device__ __forceinline__ void start_prefetch(const RowMap& map, Box box, int first_channel = 0) {
 #pragma unroll
   for (int column = 0; column < Tile::columns; column += Tile::panel_columns) {
-    const auto at = map.coordinates(box, column);
+    const auto at = map.coordinates(box, first_channel + column);
     asm volatile(
         "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
         "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
@@ -76,7 +78,7 @@ __device__ __forceinline__ void wait_for_store() {
 template <int tiles = 1, class Element, int columns>
 __device__ __forceinline__ void store_fragment(const Operand<Element, columns>& rows,
                                                SwizzledTile<fragment_rows, columns>& tile,
-                                               const RowMap& map, Box box) {
+                                               const RowMap& map, Box box, int first_channel = 0) {
   const int lane = lane_index();
   wait_for_store<tiles - 1>();
 #pragma unroll
@@ -92,7 +94,7 @@ __device__ __forceinline__ void store_fragment(const Operand<Element, columns>& 
   if (box.count > 0 && elect_one()) {
 #pragma unroll
     for (int column = 0; column < columns; column += tile.panel_columns) {
-      const auto at = map.coordinates(box, column);
+      const auto at = map.coordinates(box, first_channel + column);
       ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map,
                                 {at[0], at[1], at[2], at[3], at[4]},
                                 tile.bytes + tile.offset(0, column));

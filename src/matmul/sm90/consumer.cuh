@@ -28,7 +28,7 @@ class Consumer {
       }
       wait_for_product<0>(sums_);
       release_step();
-      writer.write(sums_, own_rows(tiles.current()));
+      writer.write(sums_, own_place(tiles.current()));
     }
     wait_for_store();
   }
@@ -63,10 +63,10 @@ class Consumer {
     shared_.pipeline.template release_in_cluster<pair_blocks>(oldest_);
   }
 
-  __device__ __forceinline__ Box own_rows(const Tile& tile) const {
+  __device__ __forceinline__ Place own_place(const Tile& tile) const {
     const int first = tile.row + warp_ * piece_rows;
     const int count = min(static_cast<int>(arguments_.product.rows) - first, piece_rows);
-    return {tile.outer, tile.inner, first, count, tile.column};
+    return {{tile.outer, tile.inner, first, count}, tile.column};
   }
 
   const Arguments& arguments_;

@@ -19,7 +19,7 @@ class Producer {
     for (; tiles.remain(); tiles.advance()) {
       const Tile tile = tiles.current();
 #pragma unroll 1
-      for (int step = 0; step < arguments_.steps; ++step) load(tile, step);
+      for (int step = 0; step < arguments_.steps; ++step) load(tile, step * step_depth);
     }
     shared_.pipeline.wait_until_all_free(at_);
   }
@@ -31,13 +31,13 @@ class Producer {
   static constexpr Reuse a_reuse = Reuse::normal;
   static constexpr Reuse b_reuse = Reuse::normal;
 
-  __device__ __forceinline__ static Box a_box(const Tile& tile, int step, int half) {
-    return {tile.outer, tile.inner, tile.row + half * wgmma_rows, wgmma_rows, step * step_depth};
+  __device__ __forceinline__ static Box a_box(const Tile& tile, int half) {
+    return {tile.outer, tile.inner, tile.row + half * wgmma_rows, wgmma_rows};
   }
 
-  __device__ __forceinline__ Box b_box(const Tile& tile, int step, int half) const {
+  __device__ __forceinline__ Box b_box(const Tile& tile, int half) const {
     const int first = tile.column + (arguments_.product.is_gated ? 0 : half * half_width);
-    return {tile.outer, tile.inner, first, half_width, step * step_depth};
+    return {tile.outer, tile.inner, first, half_width};
   }
 
   // The L2 may fetch weights while the previous kernel runs, since it sees that kernel's writes.
@@ -47,14 +47,15 @@ class Producer {
     for (int step = 0; step < min(stages, arguments_.steps); ++step) {
 #pragma unroll
       for (int half = 0; half < halves; ++half) {
-        start_prefetch<decltype(Stage::b)>(arguments_.b[half], b_box(tile, step, half));
+        start_prefetch<decltype(Stage::b)>(arguments_.b[half], b_box(tile, half),
+                                           step * step_depth);
       }
     }
   }
 
   // Of the operand that a pair shares, each block loads one half into both. So every stage gets all
   // of its bytes, of which those beyond an edge are zeros.
-  __device__ __forceinline__ void load(const Tile& tile, int step) {
+  __device__ __forceinline__ void load(const Tile& tile, int k) {
     const int own = static_cast<int>(Tiles::member());
     Stage& stage = shared_.ring[at_.stage()];
     Barrier& done = shared_.pipeline.arrivals(at_);
@@ -63,17 +64,17 @@ class Producer {
     if (tile.shares_a) {
 #pragma unroll
       for (int half = 0; half < halves; ++half) {
-        start_load(stage.b, arguments_.b[half], b_box(tile, step, half), done, b_reuse,
-                   half * half_width);
+        start_load(stage.b, arguments_.b[half], b_box(tile, half), done, b_reuse, half * half_width,
+                   k);
       }
-      start_multicast<pair_blocks>(stage.a[own], arguments_.a, a_box(tile, step, own), done,
-                                   a_reuse);
+      start_multicast<pair_blocks>(stage.a[own], arguments_.a, a_box(tile, own), done, a_reuse, 0,
+                                   k);
     } else {
-      start_multicast<pair_blocks>(stage.b, arguments_.b[own], b_box(tile, step, own), done,
-                                   b_reuse, own * half_width);
+      start_multicast<pair_blocks>(stage.b, arguments_.b[own], b_box(tile, own), done, b_reuse,
+                                   own * half_width, k);
 #pragma unroll
       for (int half = 0; half < halves; ++half) {
-        start_load(stage.a[half], arguments_.a, a_box(tile, step, half), done, a_reuse);
+        start_load(stage.a[half], arguments_.a, a_box(tile, half), done, a_reuse, 0, k);
       }
     }
     at_.advance();

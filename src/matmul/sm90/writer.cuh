@@ -6,6 +6,11 @@
 
 namespace treadle::matmul::sm90 {
 
+// Where a warp's sums belong in out. It may lie beyond an edge.
+struct Place : Box {
+  int column;
+};
+
 // It loops over pieces of a tile, so that the code holds each activation only for one piece.
 template <class Element>
 class Writer {
@@ -13,14 +18,13 @@ class Writer {
   __device__ Writer(const Arguments& arguments, Outbox& outbox)
       : arguments_(arguments), product_(arguments.product), outbox_(outbox) {}
 
-  // `box` says where the sums belong, which may be beyond an edge of out.
   template <int width>
-  __device__ __forceinline__ void write(const Sums<width>& sums, Box box) {
+  __device__ __forceinline__ void write(const Sums<width>& sums, Place place) {
     constexpr int pieces = width / piece_columns;
-    if (box.count <= 0) return;
+    if (place.count <= 0) return;
     const int results = product_.is_gated ? pieces / 2 : pieces;
 #pragma unroll 1
-    for (int index = 0; index < results && columns_from(box) > 0; ++index) {
+    for (int index = 0; index < results && columns_from(place) > 0; ++index) {
       Piece piece;
       Piece other;
       if (product_.is_gated) {
@@ -28,11 +32,11 @@ class Writer {
         other = select<pieces / 2, pieces>(sums, index);
       } else {
         piece = select<0, pieces>(sums, index);
-        other = product_.epilogue.has_bias ? read(product_.epilogue.bias, box) : Piece{};
+        other = product_.epilogue.has_bias ? read(product_.epilogue.bias, place) : Piece{};
       }
-      finish(piece, other, box);
-      store(piece, box);
-      box.column += piece_columns;
+      finish(piece, other, place);
+      store(piece, place);
+      place.column += piece_columns;
     }
   }
 
@@ -54,7 +58,7 @@ class Writer {
 
   // `other` is the up projection or the bias. There are no registers for out's old values until it
   // is spent, so they are added separately.
-  __device__ __forceinline__ void finish(Piece& piece, const Piece& other, Box box) const {
+  __device__ __forceinline__ void finish(Piece& piece, const Piece& other, Place place) const {
     Epilogue without_out = product_.epilogue;
     without_out.beta = 0;
     without_out.finish<cuda::ActivationMath>(
@@ -62,69 +66,71 @@ class Writer {
         [&](int i) { return product_.is_gated ? other.values[i] : 1.0F; },
         [](int) { return 0.0F; });
     if (!product_.epilogue.reads_out()) return;
-    const Piece old = read(out_of(box), box);
+    const Piece old = read(out_of(place), place);
 #pragma unroll
     for (int i = 0; i < piece_values; ++i)
       piece.values[i] += product_.epilogue.beta * old.values[i];
   }
 
-  __device__ __forceinline__ void store(Piece& piece, Box box) {
+  __device__ __forceinline__ void store(Piece& piece, Place place) {
     if (arguments_.store == Store::tma) {
       cuda::Operand<Element, piece_columns> rounded;
       rounded.round_from(piece);
       store_fragment<Outbox::buffers>(rounded, outbox_.pieces[buffer_.stage()], arguments_.out,
-                                      box);
+                                      place, place.column);
       buffer_.advance();
     } else if (arguments_.store == Store::float_pairs) {
-      const Matrix out = out_of(box);
+      const Matrix out = out_of(place);
       cuda::store_rows(piece,
-                       reinterpret_cast<float*>(out.data) + out.offset(box.first, box.column),
-                       out.row_stride, box.count, columns_from(box));
+                       reinterpret_cast<float*>(out.data) + out.offset(place.first, place.column),
+                       out.row_stride, place.count, columns_from(place));
     } else if (product_.out.dtype == DType::float32) {
-      scatter<float>(piece, box);
+      scatter<float>(piece, place);
     } else {
-      scatter<Element>(piece, box);
+      scatter<Element>(piece, place);
     }
     __syncwarp();
   }
 
   template <class Stored>
-  __device__ __forceinline__ void scatter(Piece& piece, Box box) const {
-    for_each_element<Stored>(out_of(box), box, [&](int row, int i, Stored* element, bool inside) {
-      const auto value = static_cast<Stored>(piece(row, i));
-      if (inside) *element = value;
-    });
+  __device__ __forceinline__ void scatter(Piece& piece, Place place) const {
+    for_each_element<Stored>(out_of(place), place,
+                             [&](int row, int i, Stored* element, bool inside) {
+                               const auto value = static_cast<Stored>(piece(row, i));
+                               if (inside) *element = value;
+                             });
   }
 
-  __device__ __forceinline__ Piece read(const Matrix& matrix, Box box) const {
-    if (matrix.dtype == DType::float16) return gather<cuda::Float16>(matrix, box);
-    if (matrix.dtype == DType::bfloat16) return gather<cuda::BFloat16>(matrix, box);
-    return gather<float>(matrix, box);
+  __device__ __forceinline__ Piece read(const Matrix& matrix, Place place) const {
+    if (matrix.dtype == DType::float16) return gather<cuda::Float16>(matrix, place);
+    if (matrix.dtype == DType::bfloat16) return gather<cuda::BFloat16>(matrix, place);
+    return gather<float>(matrix, place);
   }
 
   template <class Stored>
-  __device__ __forceinline__ Piece gather(const Matrix& matrix, Box box) const {
+  __device__ __forceinline__ Piece gather(const Matrix& matrix, Place place) const {
     Piece piece;
-    for_each_element<Stored>(matrix, box, [&](int row, int i, const Stored* element, bool inside) {
-      Stored value{};
-      if (inside) value = *element;
-      piece(row, i) = static_cast<float>(value);
-    });
+    for_each_element<Stored>(matrix, place,
+                             [&](int row, int i, const Stored* element, bool inside) {
+                               Stored value{};
+                               if (inside) value = *element;
+                               piece(row, i) = static_cast<float>(value);
+                             });
     return piece;
   }
 
   // Calls `visit(row, i, element, inside)` for what this lane holds of a piece of a matrix.
   template <class Stored, class Visit>
-  __device__ __forceinline__ void for_each_element(const Matrix& matrix, Box box,
+  __device__ __forceinline__ void for_each_element(const Matrix& matrix, Place place,
                                                    const Visit& visit) const {
-    const int held = cuda::held_before(columns_from(box));
+    const int held = cuda::held_before(columns_from(place));
     const int64_t stride = cuda::unhoisted(matrix.column_stride);
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
-      const int end = cuda::fragment_row(row) < box.count ? held : 0;
-      Stored* pair =
-          reinterpret_cast<Stored*>(matrix.data) +
-          matrix.offset(box.first + cuda::fragment_row(row), box.column + 2 * cuda::lane_in_quad());
+      const int end = cuda::fragment_row(row) < place.count ? held : 0;
+      Stored* pair = reinterpret_cast<Stored*>(matrix.data) +
+                     matrix.offset(place.first + cuda::fragment_row(row),
+                                   place.column + 2 * cuda::lane_in_quad());
 #pragma unroll
       for (int i = 0; i < Piece::per_row; i += 2, pair += 2 * cuda::quad_size * stride) {
         visit(row, i, pair, i < end);
@@ -133,13 +139,13 @@ class Writer {
     }
   }
 
-  __device__ __forceinline__ int columns_from(Box box) const {
-    return static_cast<int>(product_.columns) - box.column;
+  __device__ __forceinline__ int columns_from(Place place) const {
+    return static_cast<int>(product_.columns) - place.column;
   }
 
-  __device__ __forceinline__ Matrix out_of(Box box) const {
-    return product_.out.shifted(box.batch * arguments_.outer_stride +
-                                box.head * arguments_.inner_stride);
+  __device__ __forceinline__ Matrix out_of(Place place) const {
+    return product_.out.shifted(place.batch * arguments_.outer_stride +
+                                place.head * arguments_.inner_stride);
   }
 
   const Arguments& arguments_;
