@@ -12,16 +12,20 @@ TREADLE_DECLARE_CPU_ROWS(packed)
 KernelTable<Problem> kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-      &cublaslt, &cuda_tiled,
+      &cublaslt,
+      &sm90_narrow,
+      &sm90_wide,
+      &cuda_tiled,
 #endif
-      TREADLE_CPU_ROWS(few_rows), TREADLE_CPU_ROWS(packed)};
+      TREADLE_CPU_ROWS(few_rows),
+      TREADLE_CPU_ROWS(packed)};
   return table;
 }
 
 KernelTable<Problem> gated_kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-      &cuda_two_step,
+      &sm90_narrow, &sm90_wide, &cuda_two_step,
 #endif
       TREADLE_CPU_ROWS(few_rows), TREADLE_CPU_ROWS(packed)};
   return table;
