@@ -91,8 +91,8 @@ cudaDataType data_type(DType dtype) {
 
 Owned<cublasLtMatmulDesc_t> describe_operation(const Api& api, const Gemm& gemm, const void* bias) {
   cublasLtMatmulDesc_t created = nullptr;
-  api.check(api.cublasLtMatmulDescCreate(&created, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-            "describe a product");
+  const auto compute = gemm.allows_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  api.check(api.cublasLtMatmulDescCreate(&created, compute, CUDA_R_32F), "describe a product");
   Owned<cublasLtMatmulDesc_t> operation(created, api.cublasLtMatmulDescDestroy);
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
     api.check(api.cublasLtMatmulDescSetAttribute(created, attribute, &value, sizeof value),
@@ -180,11 +180,9 @@ class CublasLt final : public Blas {
     const Algorithm algorithm = cached_algorithm(gemm, described, workspace);
     if (!algorithm) return false;
 
-    constexpr float alpha = 1;
-    constexpr float beta = 0;
     const cublasStatus_t status = api_.cublasLtMatmul(
-        handle_.get(), described.operation.get(), &alpha, data.left, described.left.get(),
-        data.right, described.right.get(), &beta, data.out, described.out.get(), data.out,
+        handle_.get(), described.operation.get(), &data.alpha, data.left, described.left.get(),
+        data.right, described.right.get(), &data.beta, data.out, described.out.get(), data.out,
         described.out.get(), &*algorithm, launch.workspace, workspace, stream_of(launch));
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
     api_.check(status, "multiply");

@@ -21,7 +21,8 @@ struct BlasLayout {
   auto operator<=>(const BlasLayout&) const = default;
 };
 
-// out [m, n] = left [m, k] @ right [k, n] + bias [m]. All that the choice of algorithm depends on.
+// out [m, n] = alpha * left [m, k] @ right [k, n] + bias [m] + beta * out. All that the choice of
+// algorithm depends on.
 struct Gemm {
   // No algorithm asks for more, and stopping here keeps the choice independent of addresses.
   static constexpr uint32_t full_alignment = 16;
@@ -34,6 +35,7 @@ struct Gemm {
   BlasLayout right;
   BlasLayout out;               // never transposed
   uint32_t bias_alignment = 0;  // 0 without a bias, which is dense and has out's dtype
+  bool allows_tf32 = false;
 
   auto operator<=>(const Gemm&) const = default;
 };
@@ -43,6 +45,8 @@ struct GemmData {
   const void* right;
   const void* bias;
   void* out;
+  float alpha = 1;
+  float beta = 0;  // with 0, out is not read
 };
 
 class Blas {

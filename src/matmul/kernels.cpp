@@ -15,6 +15,8 @@ KernelTable<Problem> kernels() {
       &cublaslt,
       &sm90_narrow,
       &sm90_wide,
+      &cuda_staged,
+      &cuda_tiled_dense,
       &cuda_tiled,
 #endif
       TREADLE_CPU_ROWS(few_rows),

@@ -14,6 +14,8 @@ KernelTable<Problem> gated_kernels();
 extern const Kernel<Problem> cublaslt;
 extern const Kernel<Problem> sm90_narrow;
 extern const Kernel<Problem> sm90_wide;
+extern const Kernel<Problem> cuda_staged;
+extern const Kernel<Problem> cuda_tiled_dense;
 extern const Kernel<Problem> cuda_tiled;
 extern const Kernel<Problem> cuda_two_step;
 

@@ -24,6 +24,10 @@ struct Matrix {
   TREADLE_HOST_DEVICE constexpr Matrix transposed() const {
     return {data, dtype, column_stride, row_stride};
   }
+  // Whether it is stored column by column.
+  TREADLE_HOST_DEVICE constexpr bool has_dense_columns() const {
+    return row_stride == 1 && column_stride != 1;
+  }
   TREADLE_HOST_DEVICE float read(int64_t row, int64_t column) const {
     return read_float(data, dtype, offset(row, column));
   }

@@ -13,8 +13,9 @@ from .accuracy import Expected
 from .appending import cache_append, read_slots
 from .arrays import dtype_name, float64, to_numpy
 from .caches import dequantize, quantize
-from .formulas import ACTIVATIONS, gated, glu, hadamard, linear, matmul, rope
+from .formulas import ACTIVATIONS, gated, glu, hadamard, rope
 from .merging import merge_attention
+from .products import gated_linear, linear, matmul
 from .softmax import attention, attention_probs, attention_with_lse
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "dtype_name",
     "float64",
     "gated",
+    "gated_linear",
     "glu",
     "hadamard",
     "linear",

@@ -46,6 +46,12 @@ class Expected:
         rounding += _ABSOLUTE_ROUNDING[dtype] * math.sqrt(self.exact.shape[-1])
         return Expected(self.exact, self.allowed + rounding, dtype)
 
+    def allowing(self, others: list[Array]) -> "Expected":
+        """The same result, where each element may also move as far as in any of `others`."""
+        xp = namespace(self.exact)
+        moves = xp.stack([abs(other - self.exact) for other in others])
+        return Expected(self.exact, self.allowed + _row_norms(xp.amax(moves, 0)), self.dtype)
+
     def shares(self, result: Array) -> Array:
         """Each row's error as a share of what it is allowed. A stray NaN counts as infinite."""
         xp = namespace(self.exact)

@@ -1,4 +1,4 @@
-"""Matmul, the Hadamard transform, rotary embedding and gates, as their definitions read."""
+"""The Hadamard transform, rotary embedding and gates, as their definitions read."""
 
 import math
 from collections.abc import Callable
@@ -7,39 +7,6 @@ import numpy as np
 
 from .accuracy import Expected, Rounding, expect
 from .arrays import Array, dtype_name, erfc, float64, moved, namespace, to_numpy
-
-
-def _repeated_in_runs(x: Array, batch: list[int]) -> Array:
-    """Stretches the batch axes of `x` to `batch`: two matrices become 0, 0, 0, 1, 1, 1."""
-    for axis, size in enumerate(batch):
-        if x.shape[axis] not in (1, size):
-            runs = np.arange(size) * x.shape[axis] // max(size, 1)
-            x = x[(slice(None),) * axis + (moved(runs, x),)]
-    return x
-
-
-def matmul(a: Array, b: Array, *, bias: Array = None, out_dtype: object = None) -> Expected:
-    """a @ b + bias, with the smaller side of each batch axis repeated in runs."""
-    dtype = dtype_name(out_dtype or (a.dtype if a.dtype == b.dtype else "float32"))
-    rank = max(a.ndim, b.ndim)
-    a, b = (float64(x)[(None,) * (rank - x.ndim)] for x in (a, b))
-    sizes = zip(a.shape[:-2], b.shape[:-2], strict=True)
-    batch = [max(pair) if min(pair) else 0 for pair in sizes]
-    with np.errstate(all="ignore"):
-        product = _repeated_in_runs(a, batch) @ _repeated_in_runs(b, batch)
-
-    def formula(step: Rounding) -> Array:
-        return step(product) if bias is None else step(step(product) + float64(bias, a))
-
-    return expect(formula, dtype)
-
-
-def linear(x: Array, weight: Array, bias: Array = None, *, out_dtype: object = None) -> Expected:
-    """x @ weight.T + bias."""
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    flat = matmul(rows, weight.T, bias=bias, out_dtype=out_dtype)
-    exact = flat.exact.reshape((*x.shape[:-1], weight.shape[0]))
-    return Expected(exact, flat.allowed.reshape(x.shape[:-1]), flat.dtype)
 
 
 def hadamard(
@@ -101,19 +68,27 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
 ACTIVATIONS = (*_FUNCTIONS, "swiglu_oai")
 
 
+def activated(x: Array, activation: str) -> Array:
+    """Any activation but "swiglu_oai", of a float64 array."""
+    return _FUNCTIONS[activation](x)
+
+
+def gating(
+    step: Rounding, gate: Array, value: Array, activation: str, alpha: float, limit: float
+) -> Array:
+    """The formula of `gated`, for float64 arrays."""
+    if activation != "swiglu_oai":
+        return step(step(activated(gate, activation)) * value)
+    capped = gate.clip(None, limit)
+    return step(step(capped * _sigmoid(alpha * capped)) * step(value.clip(-limit, limit) + 1))
+
+
 def gated(
     gate: Array, value: Array, *, activation: str = "silu", alpha: float = 1.702, limit: float = 7.0
 ) -> Expected:
     """activation(gate) * value."""
     g, v = float64(gate), float64(value)
-
-    def formula(step: Rounding) -> Array:
-        if activation != "swiglu_oai":
-            return step(step(_FUNCTIONS[activation](g)) * v)
-        capped = g.clip(None, limit)
-        return step(step(capped * _sigmoid(alpha * capped)) * step(v.clip(-limit, limit) + 1))
-
-    return expect(formula, dtype_name(gate.dtype))
+    return expect(lambda step: gating(step, g, v, activation, alpha, limit), dtype_name(gate.dtype))
 
 
 def glu(

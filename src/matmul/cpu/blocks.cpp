@@ -84,8 +84,7 @@ void read_block(const Product& product, const Matrix& operand, const Block& bloc
   with_element(operand.dtype, [&]<class Element>(Element) {
     const Element* source = reinterpret_cast<const Element*>(operand.data) +
                             operand.offset(block.first_row, block.first_column);
-    const bool has_dense_columns = operand.row_stride == 1 && operand.column_stride != 1;
-    const int64_t squared = has_dense_columns ? block.rows / lanes * lanes : 0;
+    const int64_t squared = operand.has_dense_columns() ? block.rows / lanes * lanes : 0;
     for (int64_t at = 0; squared > 0 && at < block.columns; at += lanes) {
       read_columns(source + operand.offset(0, at), operand.column_stride, squared,
                    lanes_left(block.columns - at), {floats.data + at, floats.pitch});

@@ -121,10 +121,8 @@ void share_among(int threads, int64_t products, Cut& rows, Cut& columns) {
 }
 
 void run(const Problem& given, const Launch& launch) {
-  const Matrix& out = given.first.out;
-  const bool has_dense_columns =
-      out.row_stride == 1 && out.column_stride != 1 && !given.first.is_gated;
-  const Problem problem = has_dense_columns ? given.transposed() : given;
+  const bool transposes = given.first.out.has_dense_columns() && !given.first.is_gated;
+  const Problem problem = transposes ? given.transposed() : given;
   const int64_t products = problem.batch.count();
   Cut rows{problem.first.rows, tile_rows};
   Cut columns{problem.first.columns, tile_columns};

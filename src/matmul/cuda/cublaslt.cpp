@@ -17,12 +17,11 @@ size_t workspace(const Problem& /*problem*/, const Device& device) {
 
 void run(const Problem& problem, const Launch& launch) {
   const cuda::Blas& blas = cuda::context_of(launch).blas();
-  const bool served =
-      GemmPlan(problem).for_each_call([&](const cuda::Gemm& gemm, const cuda::GemmData& data) {
-        return blas.multiply(gemm, data, launch);
+  GemmPlan(problem).for_each_call(
+      [&](const cuda::Gemm& gemm, const cuda::GemmData& data, const Problem& part) {
+        // Only the loaded library knows what it has no algorithm for.
+        if (!blas.multiply(gemm, data, launch)) cuda_tiled.run(part, launch);
       });
-  // Only the loaded library knows what it has no algorithm for.
-  if (!served) cuda_tiled.run(problem, launch);
 }
 
 }  // namespace

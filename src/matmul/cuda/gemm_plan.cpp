@@ -53,14 +53,6 @@ Axis remove_strided_axis(Batch& batch) {
   return best < 0 ? Axis{} : batch.remove(best);
 }
 
-const char* refuse_bias(const Product& product) {
-  if (!product.epilogue.has_bias) return nullptr;
-  if (product.epilogue.bias.dtype != product.out.dtype) return "needs bias to have out's dtype";
-  const bool is_dense = product.columns == 1 || product.epilogue.bias.column_stride == 1;
-  if (is_dense && product.epilogue.bias.row_stride == 0) return nullptr;
-  return "needs a dense bias, along the axis on which out is dense";
-}
-
 // Halves the piece until it spans under `span_limit` bytes of a tensor, in which the depth spans
 // `depth_span` elements. False if it cannot, since a sum is never cut.
 bool fit_piece(GemmPlan& plan, int64_t Offsets::*tensor, DType dtype, int64_t depth_span,
@@ -124,11 +116,13 @@ cuda::Gemm gemm_of(const GemmPlan& plan, const Batch& batch) {
           .right = batched(product.a, piece.rows, product.depth, &Offsets::a),
           .out = batched(product.out, piece.rows, piece.columns, &Offsets::out),
           .bias_alignment =
-              product.epilogue.has_bias ? alignment_of(product.epilogue.bias, column_step) : 0};
+              product.epilogue.has_bias ? alignment_of(product.epilogue.bias, column_step) : 0,
+          .allows_tf32 = product.precision == Precision::tf32};
 }
 
 const char* fill(GemmPlan& plan, const Problem& problem, int64_t span_limit) {
   const Product& product = plan.first = problem.first;
+  if (product.is_mixed()) return "needs operands of one dtype";
   if (product.depth == 0) return "needs K to be at least 1";
   if (std::max({product.rows, product.columns, product.depth}) > max_size) {
     return "needs M, N and K below 2^31";
@@ -139,7 +133,7 @@ const char* fill(GemmPlan& plan, const Problem& problem, int64_t span_limit) {
     return "needs each matrix to have dense rows or columns, in rising order and not overlapping";
   }
   if (out->transposed) return fill(plan, problem.transposed(), span_limit);
-  if (const char* reason = refuse_bias(product)) return reason;
+  if (const char* reason = refuse_epilogue(product)) return reason;
 
   plan.looped = problem.batch;
   plan.strided = remove_strided_axis(plan.looped);
@@ -149,6 +143,19 @@ const char* fill(GemmPlan& plan, const Problem& problem, int64_t span_limit) {
 }
 
 }  // namespace
+
+const char* refuse_epilogue(const Product& product) {
+  const Epilogue& epilogue = product.epilogue;
+  // It has only ReLU and an approximate GELU, and applies them after beta.
+  if (epilogue.has_activation) return "needs a product without an activation";
+  // BLAS may then skip the product, and with it any NaN.
+  if (epilogue.alpha == 0) return "needs an alpha other than 0";
+  if (!epilogue.has_bias) return nullptr;
+  if (epilogue.bias.dtype != product.out.dtype) return "needs bias to have out's dtype";
+  const bool is_dense = product.columns == 1 || epilogue.bias.column_stride == 1;
+  if (is_dense && epilogue.bias.row_stride == 0) return nullptr;
+  return "needs a dense bias, along the axis on which out is dense";
+}
 
 GemmPlan::GemmPlan(const Problem& problem, int64_t span_limit) {
   if (!problem.empty()) refusal = fill(*this, problem, span_limit);

@@ -8,6 +8,9 @@
 
 namespace treadle::matmul {
 
+// Why cuBLASLt cannot apply the epilogue of a product whose out has dense rows, or null if it can.
+const char* refuse_epilogue(const Product& product);
+
 // How much of a problem one call takes, or where such a piece starts.
 struct Piece {
   int64_t matrices = 0;
@@ -34,29 +37,33 @@ struct GemmPlan {
   Piece piece;
   cuda::Gemm gemm;  // of a whole piece
 
-  // Calls `multiply(gemm, data)` for each call, until it returns false. True if it never did.
+  // Calls `multiply(gemm, data, part)` for each call, where `part` is the same work as a problem.
   template <class Multiply>
-  bool for_each_call(const Multiply& multiply) const {
+  void for_each_call(const Multiply& multiply) const {
     const auto multiply_piece = [&](int64_t index, const Piece& start) {
+      Problem part{first.shifted(looped.offsets(index) + offsets_of(start))};
+      Product& product = part.first;
+      Epilogue& epilogue = product.epilogue;
       cuda::Gemm call = gemm;
       call.batch = static_cast<int32_t>(std::min(piece.matrices, strided.size - start.matrices));
-      call.n = std::min(piece.rows, first.rows - start.rows);
-      call.m = std::min(piece.columns, first.columns - start.columns);
-      const Product product = first.shifted(looped.offsets(index) + offsets_of(start));
-      const Matrix bias = first.epilogue.bias.shifted(first.epilogue.bias.offset(0, start.columns));
-      return multiply(call,
-                      cuda::GemmData{product.b.data, product.a.data, bias.data, product.out.data});
+      call.n = product.rows = std::min(piece.rows, first.rows - start.rows);
+      call.m = product.columns = std::min(piece.columns, first.columns - start.columns);
+      part.batch.push({call.batch, strided.stride});
+      epilogue.bias = epilogue.bias.shifted(epilogue.bias.offset(0, start.columns));
+      multiply(call,
+               cuda::GemmData{product.b.data, product.a.data, epilogue.bias.data, product.out.data,
+                              epilogue.alpha, epilogue.beta},
+               part);
     };
     for (int64_t index = 0; index < looped.count(); ++index) {
       for (int64_t matrix = 0; matrix < strided.size; matrix += piece.matrices) {
         for (int64_t row = 0; row < first.rows; row += piece.rows) {
           for (int64_t column = 0; column < first.columns; column += piece.columns) {
-            if (!multiply_piece(index, {matrix, row, column})) return false;
+            multiply_piece(index, {matrix, row, column});
           }
         }
       }
     }
-    return true;
   }
 
   Offsets offsets_of(const Piece& start) const {

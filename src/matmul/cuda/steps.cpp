@@ -6,6 +6,14 @@
 #include "matmul/kernels.h"
 
 namespace treadle::matmul {
+namespace {
+
+Problem folded(Problem problem) {
+  problem.fold();
+  return problem;
+}
+
+}  // namespace
 
 Matrix Arena::take(DType dtype, int64_t rows, int64_t columns, Batch& batch,
                    int64_t Offsets::*tensor, bool keeps_repeats) {
@@ -33,19 +41,22 @@ Launch Arena::rest_of(const Launch& launch) const {
           launch.workspace_bytes - bytes_};
 }
 
-size_t workspace_to_multiply(Problem problem, const Device& device) {
-  problem.fold();
+const Kernel<Problem>& kernel_to_multiply(const Problem& problem, const Device& device) {
+  return select_kernel(kernels(), folded(problem), device, nullptr);
+}
+
+size_t workspace_to_multiply(const Problem& problem, const Device& device) {
+  const Problem simplest = folded(problem);
   size_t bytes = 0;
   for (const Kernel<Problem>* kernel : kernels()) {
     if (device.refuse(kernel->target) != nullptr) continue;
-    bytes = std::max(bytes, kernel->workspace_bytes(problem, device));
+    bytes = std::max(bytes, kernel->workspace_bytes(simplest, device));
   }
   return bytes;
 }
 
-void multiply(Problem problem, const Launch& launch) {
-  problem.fold();
-  select_kernel(kernels(), problem, launch.device(), nullptr).run(problem, launch);
+void multiply(const Problem& problem, const Launch& launch) {
+  kernel_to_multiply(problem, launch.device()).run(folded(problem), launch);
 }
 
 }  // namespace treadle::matmul

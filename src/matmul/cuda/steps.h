@@ -28,10 +28,10 @@ class Arena {
   size_t bytes_ = 0;
 };
 
-// Workspace for `multiply`, whichever kernel it takes.
-size_t workspace_to_multiply(Problem problem, const Device& device);
-
-// Runs the kernel that `matmul` would choose, once the problem is folded.
-void multiply(Problem problem, const Launch& launch);
+// The kernel that `matmul` would choose once the problem is folded, workspace that is enough for
+// any choice, and the call itself.
+const Kernel<Problem>& kernel_to_multiply(const Problem& problem, const Device& device);
+size_t workspace_to_multiply(const Problem& problem, const Device& device);
+void multiply(const Problem& problem, const Launch& launch);
 
 }  // namespace treadle::matmul

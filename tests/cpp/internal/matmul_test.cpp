@@ -10,6 +10,7 @@
 
 #include "matmul/cuda/gemm_plan.h"
 #include "matmul/cuda/tile.h"
+#include "matmul/cuda/tile_grid.h"
 #include "matmul/kernels.h"
 
 namespace treadle::matmul {
@@ -138,11 +139,12 @@ Terms terms_of(const Problem& problem) {
   Terms terms;
   for (int64_t index = 0; index < problem.batch.count(); ++index) {
     const Product p = problem.product(index);
+    const Matrix& bias = p.epilogue.bias;
     for (int64_t i = 0; i < p.rows; ++i) {
       for (int64_t j = 0; j < p.columns; ++j) {
         for (int64_t k = 0; k < p.depth; ++k) {
           terms.insert({place(p.out.data) + p.out.offset(i, j), place(p.a.data) + p.a.offset(i, k),
-                        place(p.b.data) + p.b.offset(k, j), p.epilogue.bias.offset(i, j)});
+                        place(p.b.data) + p.b.offset(k, j), place(bias.data) + bias.offset(i, j)});
         }
       }
     }
@@ -188,10 +190,8 @@ std::vector<cuda::Gemm> gemms_of(const Call& call) {
   const GemmPlan plan(call.problem());
   EXPECT_STREQ(plan.refusal, nullptr);
   std::vector<cuda::Gemm> gemms;
-  plan.for_each_call([&](const cuda::Gemm& gemm, const cuda::GemmData& /*data*/) {
-    gemms.push_back(gemm);
-    return true;
-  });
+  plan.for_each_call([&](const cuda::Gemm& gemm, const cuda::GemmData& /*data*/,
+                         const Problem& /*part*/) { gemms.push_back(gemm); });
   return gemms;
 }
 
@@ -229,10 +229,8 @@ TEST(MatmulGemmPlan, CallsHoldEveryTerm) {
     if (plan.refusal != nullptr) continue;
     ++served;
     Terms terms;
-    plan.for_each_call([&](const cuda::Gemm& gemm, const cuda::GemmData& data) {
-      add_terms(terms, gemm, data);
-      return true;
-    });
+    plan.for_each_call([&](const cuda::Gemm& gemm, const cuda::GemmData& data,
+                           const Problem& /*part*/) { add_terms(terms, gemm, data); });
     ASSERT_EQ(commuted(terms), commuted(call.terms())) << trial;
   }
   EXPECT_GT(served, 1000);
@@ -248,18 +246,19 @@ TEST(MatmulGemmPlan, PiecesHoldEveryTermAndStayWithinTheirSpan) {
     if (plan.refusal != nullptr) continue;
     cut += plan.piece.rows < plan.first.rows || plan.piece.columns < plan.first.columns ? 1 : 0;
     Terms terms;
-    plan.for_each_call([&](const cuda::Gemm& gemm, const cuda::GemmData& data) {
-      Terms own;
-      add_terms(own, gemm, data);
-      const Term start{place(data.out), place(data.right), place(data.left)};
-      for (const Term& term : own) {
-        for (int tensor = 0; tensor < 3; ++tensor) {
-          EXPECT_LT(2 * (term[tensor] - start[tensor] + 1), span_limit) << trial;
-        }
-      }
-      terms.merge(own);
-      return true;
-    });
+    plan.for_each_call(
+        [&](const cuda::Gemm& gemm, const cuda::GemmData& data, const Problem& part) {
+          Terms own;
+          add_terms(own, gemm, data);
+          EXPECT_EQ(terms_of(part), own) << trial;
+          const Term start{place(data.out), place(data.right), place(data.left)};
+          for (const Term& term : own) {
+            for (int tensor = 0; tensor < 3; ++tensor) {
+              EXPECT_LT(2 * (term[tensor] - start[tensor] + 1), span_limit) << trial;
+            }
+          }
+          terms.merge(own);
+        });
     ASSERT_EQ(commuted(terms), commuted(call.terms())) << trial;
   }
   EXPECT_GT(cut, 200);
@@ -309,15 +308,19 @@ TEST(MatmulGemmPlan, LoopsOverLargeProductsOnly) {
 
 #ifdef TREADLE_WITH_CUDA
 TEST(MatmulDispatch, PrefersCublasLtWhereItServes) {
-  Device gpu{.id = {TREADLE_CUDA, 0}, .compute_capability = 90, .has_cublaslt = true};
+  Device gpu{.id = {TREADLE_CUDA, 0},
+             .compute_capability = 80,
+             .code_version = 80,
+             .multiprocessors = 108,
+             .has_cublaslt = true};
   const auto chosen = [&](const Problem& problem) {
     return select_kernel(kernels(), problem, gpu, nullptr).name;
   };
-  const Problem plain = Call{dense({8, 16}), dense({16, 24}), dense({8, 24}), true}.problem();
+  const Problem plain = Call{dense({80, 16}), dense({16, 24}), dense({80, 24}), true}.problem();
   EXPECT_STREQ(chosen(plain), "cublaslt");
-  EXPECT_EQ(cublaslt.workspace_bytes(plain, gpu), 32 << 20);
+  EXPECT_EQ(cublaslt.workspace_bytes(plain, gpu), 4 << 20);
 
-  std::array<Problem, 7> refused;
+  std::array<Problem, 10> refused;
   refused.fill(plain);
   refused[0].first.depth = 0;
   refused[1].first.a.column_stride = 2;
@@ -326,9 +329,23 @@ TEST(MatmulDispatch, PrefersCublasLtWhereItServes) {
   refused[4].first.epilogue.bias.dtype = DType::float32;
   refused[5].first.epilogue.bias.column_stride = 2;
   refused[6].first.rows = int64_t{1} << 31;
+  refused[7].first.a.dtype = DType::float32;
+  refused[8].first.epilogue.has_activation = true;
+  refused[9].first.epilogue.alpha = 0;
   for (const Problem& problem : refused) EXPECT_STREQ(chosen(problem), "cuda_tiled");
 
+  const View square = dense({2048, 2048});
+  const Problem large = Call{square, square, square}.problem();
+  Problem activated = large, narrowed = large;
+  activated.first.epilogue.has_activation = true;
+  narrowed.first.a.dtype = DType::float32;
+  narrowed.first.precision = Precision::narrow;
+  EXPECT_STREQ(chosen(activated), "cuda_staged");
+  EXPECT_STREQ(chosen(narrowed), "cuda_staged");
+
   gpu.has_cublaslt = false;
+  EXPECT_STREQ(chosen(activated), "cuda_tiled_dense");
+  EXPECT_STREQ(chosen(narrowed), "cuda_staged");
   EXPECT_STREQ(chosen(plain), "cuda_tiled");
   EXPECT_THAT(cublaslt.refusal(plain, gpu), HasSubstr("libcublasLt"));
 }
@@ -375,6 +392,38 @@ TEST(MatmulTile, EachSumIsFedItsOwnRowAndColumn) {
   }
   EXPECT_EQ(summed.size(), tile::lines * tile::lines);
   EXPECT_EQ(*summed.rbegin(), std::pair(tile::lines - 1, tile::lines - 1));
+}
+
+TEST(MatmulTileGrid, NumbersEachTileOnce) {
+  for (const int64_t rows : {1, 64, 65, 16 * 64, 16 * 64 + 1, 37 * 64}) {
+    const Problem problem =
+        Call{dense({3, rows, 2}), dense({3, 2, 130}), dense({3, rows, 130})}.problem();
+    const TileGrid grid(problem, 64);
+    std::set<std::array<int64_t, 3>> places;
+    for (int64_t index = 0; index < grid.tiles; ++index) {
+      const auto [product, row, column] = grid.place(index);
+      ASSERT_TRUE(product < 3 && row < rows && column < 130 && row % 64 == 0 && column % 64 == 0);
+      places.insert({product, row, column});
+    }
+    EXPECT_EQ(places.size(), 3 * ceil_div(rows, 64) * 3);
+  }
+}
+
+TEST(MatmulSumTile, KeepsRunsWholeAndSpreadsAFragmentOverTheBanks) {
+  using Tile = SumTile<64>;
+  std::set<int> offsets;
+  for (int row = 0; row < 64; ++row) {
+    for (int column = 0; column < 64; ++column) {
+      ASSERT_EQ(Tile::offset(row, column), Tile::offset(row, column / 8 * 8) + column % 8);
+      offsets.insert(Tile::offset(row, column));
+    }
+  }
+  EXPECT_EQ(offsets.size(), 64 * 64);
+  EXPECT_EQ(*offsets.rbegin(), 64 * 64 - 1);
+
+  std::set<int> banks;
+  for (int at = 0; at < 32; ++at) banks.insert(Tile::offset(12 + at / 8, 40 + at % 8) % 32);
+  EXPECT_EQ(banks.size(), 32);
 }
 
 }  // namespace
