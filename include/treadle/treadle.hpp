@@ -268,6 +268,14 @@ struct LinearArgs {
   const char* kernel = nullptr;
 };
 
+struct GatedLinearArgs {
+  Tensor x{}, w_gate{}, w_up{}, out{};
+  Activation activation = Activation::silu;
+  Precision precision = Precision::exact;
+  std::optional<double> alpha{}, limit{};
+  const char* kernel = nullptr;
+};
+
 struct HadamardArgs {
   Tensor x{}, pre{}, post{}, out{};
   int64_t block = 0;
@@ -456,6 +464,19 @@ inline auto lower(const LinearArgs& given, Views& view) {
   return call;
 }
 
+inline auto lower(const GatedLinearArgs& given, Views& view) {
+  Call call(treadle_gated_linear_args_init, treadle_gated_linear_plan, treadle_gated_linear);
+  call.args.x = view(given.x);
+  call.args.w_gate = view(given.w_gate);
+  call.args.w_up = view(given.w_up);
+  call.args.out = view(given.out);
+  call.args.activation = static_cast<int32_t>(given.activation);
+  call.args.precision = static_cast<int32_t>(given.precision);
+  call.args.alpha = given.alpha.value_or(call.args.alpha);
+  call.args.limit = given.limit.value_or(call.args.limit);
+  return call;
+}
+
 inline auto lower(const HadamardArgs& given, Views& view) {
   Call call(treadle_hadamard_args_init, treadle_hadamard_plan, treadle_hadamard);
   call.args.x = view(given.x);
@@ -559,6 +580,10 @@ inline void matmul(const Context& context, const MatmulArgs& args, Launch launch
 }
 
 inline void linear(const Context& context, const LinearArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void gated_linear(const Context& context, const GatedLinearArgs& args, Launch launch = {}) {
   detail::run(context, args, launch);
 }
 

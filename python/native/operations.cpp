@@ -234,6 +234,27 @@ Object linear(PyObject* const* arguments) {
   return call.finish<treadle_linear_plan, treadle_linear>(args, result);
 }
 
+Object gated_linear(PyObject* const* arguments) {
+  const auto [x, w_gate, w_up, activation, alpha, limit, out_dtype, precision, out, kernel] =
+      unpack<10>(arguments);
+  Call call("gated_linear", kernel);
+  auto args = defaults(treadle_gated_linear_args_init);
+  args.x = call.input(x, "x");
+  args.w_gate = call.input(w_gate, "w_gate");
+  args.w_up = call.input(w_up, "w_up");
+  args.activation = call.choice(activation, "activation", activations);
+  args.precision = call.choice(precision, "precision", precisions);
+  args.alpha = call.real(alpha, "alpha");
+  args.limit = call.real(limit, "limit");
+
+  Shape shape(*args.x);
+  shape.set(-1, Shape(*args.w_gate)[-2]);
+  const Result result =
+      product_output(call, out, out_dtype, shape, args.x->dtype, args.w_gate->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_gated_linear_plan, treadle_gated_linear>(args, result);
+}
+
 // ---- Merging attention, and rotary embedding ----------------------------------------------------
 
 Object merge_attention(PyObject* const* arguments) {
@@ -393,6 +414,7 @@ PyMethodDef* operations() {
                                 method<attention_probs, 11>("attention_probs"),
                                 method<matmul, 10>("matmul"),
                                 method<linear, 7>("linear"),
+                                method<gated_linear, 10>("gated_linear"),
                                 method<hadamard, 9>("hadamard"),
                                 method<hadamard_pair, 13>("hadamard_pair"),
                                 method<glu, 8>("glu"),

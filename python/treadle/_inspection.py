@@ -22,6 +22,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         "cache_append",
         "matmul",
         "linear",
+        "gated_linear",
         "hadamard",
         "hadamard_pair",
         "glu",

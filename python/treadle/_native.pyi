@@ -52,6 +52,19 @@ def linear(
     kernel: _Kernel,
     /,
 ) -> Any: ...
+def gated_linear(
+    x: _Array,
+    w_gate: _Array,
+    w_up: _Array,
+    activation: str,
+    alpha: float,
+    limit: float,
+    out_dtype: str | None,
+    precision: str,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
 def hadamard(
     x: _Array,
     block: int | None,

@@ -252,6 +252,30 @@ def linear(
     return _eager(_native.linear)(x, weight, bias, dtype, precision, out, kernel)
 
 
+def gated_linear(
+    x: Array,
+    w_gate: Array,
+    w_up: Array,
+    *,
+    activation: str = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    out_dtype: object = None,
+    precision: str = "exact",
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """`gated` of x @ w_gate.T and x @ w_up.T, for x [..., K] and weights [N, K].
+
+    The weights may be halves of one array, or its even and odd rows. `out_dtype` and `precision`
+    are `matmul`'s.
+    """
+    dtype = None if out_dtype is None else dtype_name(out_dtype)
+    return _eager(_native.gated_linear)(
+        x, w_gate, w_up, activation, alpha, limit, dtype, precision, out, kernel
+    )
+
+
 def hadamard(
     x: Array,
     *,
