@@ -5,6 +5,7 @@ treadle_cuda_sources(sm90/plan.cpp)
 treadle_sm90_sources(sm90/queue.cu sm90/d32.cu sm90/d64.cu sm90/d96.cu sm90/d128.cu
   sm90/d192.cu sm90/d256.cu sm90/general.cu)
 treadle_cuda_sources(decode/plan.cpp decode/launch.cu)
+add_subdirectory(backward)
 add_subdirectory(probs)
 treadle_cuda_sources(sm80/plan.cpp sm80/plain.cu sm80/tight.cu sm80/general.cu)
 set_property(SOURCE sm80/tight.cu TARGET_DIRECTORY treadle_internal APPEND

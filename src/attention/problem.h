@@ -64,6 +64,13 @@ struct RowLayout {
     if (!is_valid(sequence)) return {};
     return {offset(sequence), offset(sequence + 1) - offset(sequence)};
   }
+
+  // A packed batch's rows before its first offset, or else those after its last.
+  TREADLE_HOST_DEVICE constexpr Rows unclaimed(bool before, int batch) const {
+    const int given = offset(before ? 0 : batch);
+    const int edge = given < 0 ? 0 : given > rows ? rows : given;
+    return {before ? 0 : edge, before ? edge : rows - edge};
+  }
 };
 
 // An optional int32 for each sequence, on the device.
@@ -180,9 +187,7 @@ struct Problem {
 
   // A packed batch's queries before its first offset, or else those after its last.
   TREADLE_HOST_DEVICE constexpr Rows unclaimed_rows(bool before) const {
-    const int offset = queries.offset(before ? 0 : batch);
-    const int edge = offset < 0 ? 0 : offset > queries.rows ? queries.rows : offset;
-    return {before ? 0 : edge, before ? edge : queries.rows - edge};
+    return queries.unclaimed(before, batch);
   }
 
   TREADLE_HOST_DEVICE float sink(int sequence, int head) const {

@@ -1,0 +1,6 @@
+treadle_sources(kernels.cpp)
+foreach(folder cuda sm80 sm90)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

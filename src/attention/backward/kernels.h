@@ -1,0 +1,11 @@
+// The kernel table of attention's backward pass.
+#pragma once
+
+#include "attention/backward/problem.h"
+#include "core/kernel.h"
+
+namespace treadle::attention::backward {
+
+KernelTable<Problem> kernels();
+
+}  // namespace treadle::attention::backward
