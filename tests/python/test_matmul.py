@@ -29,20 +29,42 @@ from harness import (
     sample,
 )
 from layouts import stored, transposed, vast
+from products import Draw, is_general, is_specialist
 from treadle import reference
 
 each_matmul_kernel = each_kernel("matmul")
+ACTIVATIONS = [name for name in reference.ACTIVATIONS if name != "swiglu_oai"]
 
 
-def check(device, kernel, a, b, bias=None, out=None):
-    """Holds one call to the reference. `out` is a layout. False if the kernel declines."""
-    a, b, bias = device.put(a, b, bias)
-    expected = reference.matmul(a, b, bias=bias, out_dtype=None if out is None else out.dtype)
+def check(device, kernel, a, b, bias=None, out=None, **options):
+    """Holds one call to the reference. False if the kernel declines.
+
+    `out` is a layout, and with a `beta` also the values to start from.
+    """
+    a, b, bias, before = device.put(a, b, bias, out)
+    expected = reference.matmul(a, b, bias=bias, out=before, **options)
     out = device.output_like(np.empty(expected.exact.shape, expected.dtype) if out is None else out)
-    if not was_served(treadle.matmul, a, b, bias=bias, out=out, kernel=kernel):
+    if not was_served(treadle.matmul, a, b, bias=bias, out=out, kernel=kernel, **options):
         return False
-    assert_accurate(out, expected, f"{tuple(a.shape)} @ {tuple(b.shape)}:")
+    if options.get("beta"):
+        out[...] = before
+        treadle.matmul(a, b, bias=bias, out=out, kernel=kernel, **options)
+    assert_accurate(out, expected, f"{tuple(a.shape)} @ {tuple(b.shape)}, {options}:")
     return True
+
+
+def check_plain(device, kernel, *arguments):
+    """For a call that only a specialist may decline."""
+    assert check(device, kernel, *arguments) or is_specialist(kernel)
+
+
+def result_of(device, kernel, a, b, shape, dtype, **options):
+    """`matmul` by the kernel, or if it may decline and does, by the default one."""
+    a, b, out = *device.put(a, b), device.output(shape, dtype)
+    if not was_served(treadle.matmul, a, b, out=out, kernel=kernel, **options):
+        assert not is_general(kernel)
+        treadle.matmul(a, b, out=out, **options)
+    return out
 
 
 def operands(a_shape, b_shape, dtype="float32", distribution="gaussian"):
@@ -70,8 +92,8 @@ SIZES = [
 def test_sizes_around_the_tiles(device, kernel, dtype, b_layout):
     for rows, columns, depth in SIZES:
         a, b = operands((rows, depth), (depth, columns), dtype)
-        is_few_rows = kernel.startswith("few_rows")
-        assert check(device, kernel, a, b_layout(b)) or (is_few_rows and rows > 16)
+        may_decline = is_specialist(kernel) or (kernel.startswith("few_rows") and rows > 16)
+        assert check(device, kernel, a, b_layout(b)) or may_decline
 
 
 @each_matmul_kernel
@@ -79,7 +101,7 @@ def test_sizes_around_the_tiles(device, kernel, dtype, b_layout):
 @each_distribution
 def test_distributions(device, kernel, dtype, distribution):
     a, b = operands((4, 1024), (1024, 96), dtype, distribution)
-    assert check(device, kernel, a, transposed(b), sample(96, dtype, distribution, seed=3))
+    check_plain(device, kernel, a, transposed(b), sample(96, dtype, distribution, seed=3))
 
 
 @each_matmul_kernel
@@ -91,7 +113,7 @@ def test_orientations(device, kernel, dtype):
         for bits in range(8):
             x, y, z = (transposed(m) if bits >> i & 1 else m for i, m in enumerate((a, b, out)))
             served = check(device, kernel, x, y, out=z)
-            assert served or (kernel.startswith("few_rows") and rows > 16)
+            assert served or is_specialist(kernel) or (kernel.startswith("few_rows") and rows > 16)
 
 
 @each_matmul_kernel
@@ -102,7 +124,7 @@ def test_bias_and_output_dtypes(device, kernel, dtype, bias_dtype):
     for out_dtype in dict.fromkeys([dtype, "float32"]):
         out = np.empty((2, 3, 72), out_dtype)
         served = check(device, kernel, a, b, sample(72, bias_dtype, seed=3), out)
-        assert served == (kernel != "cublaslt" or bias_dtype == out_dtype)
+        assert served == (kernel != "cublaslt" or bias_dtype == out_dtype) or is_specialist(kernel)
 
 
 @each_matmul_kernel
@@ -112,7 +134,7 @@ def test_bias_and_output_dtypes(device, kernel, dtype, bias_dtype):
 )
 def test_repeats(device, kernel, a_batch, b_batch):
     a, b = operands((*a_batch, 1, 24), (*b_batch, 24, 16), "bfloat16")
-    assert check(device, kernel, a, transposed(b))
+    check_plain(device, kernel, a, transposed(b))
 
 
 @each_device
@@ -170,8 +192,72 @@ def test_any_shapes_repeats_and_strides(device, kernel):
         served.append(check(device, kernel, *call))
 
     check_call()
-    is_general = kernel.startswith(("packed", "cuda_tiled"))
-    assert all(served) if is_general else sum(served) >= 20
+    assert all(served) if is_general(kernel) else sum(served) >= 20 or is_specialist(kernel)
+
+
+def seeded_call(seed):
+    """The arguments and the options of `check`."""
+    draw = Draw(seed)
+    is_small = draw.rows * draw.columns * draw.depth < 2**21
+    batches = [((3,), (3,)), ((4,), (2,)), ((2, 2, 2), (2, 2, 1)), ((1,), (3,)), ((2, 2), ())]
+    a_batch, b_batch = draw.pick(*batches) if is_small and draw.chance(0.5) else ((), ())
+    a = draw.stored(draw.values((*a_batch, draw.rows, draw.depth), draw.a_dtype))
+    if draw.chance(0.7):
+        b = draw.stored(draw.weights((*b_batch, draw.columns, draw.depth))).swapaxes(-1, -2)
+    else:
+        b = draw.stored(draw.weights((*b_batch, draw.depth, draw.columns)))
+    shape = (*max(a_batch, b_batch), draw.rows, draw.columns)
+    out = draw.stored(draw.values(shape, draw.out_dtype))
+    bias = draw.stored(draw.values(draw.columns, draw.pick(draw.out_dtype, *DTYPES)))
+    options = {
+        "alpha": draw.pick(1, 1, 1, 0.3, -2),
+        "beta": draw.pick(0, 0, 0, 1, -0.7),
+        "activation": draw.pick(*ACTIVATIONS) if draw.chance(0.3) else None,
+        "precision": draw.precision,
+    }
+    return (a, b, draw.pick(None, None, bias), out), options
+
+
+@each_matmul_kernel
+def test_seeded_calls(device, kernel):
+    calls = map(seeded_call, range(160))
+    served = [check(device, kernel, *arrays, **options) for arrays, options in calls]
+    assert all(served) if is_general(kernel) else sum(served) >= 10
+
+
+@each_matmul_kernel
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_whole_epilogue(device, kernel, activation):
+    a, b = operands((2, 9, 64), (2, 64, 136), "bfloat16")
+    bias, out = sample(136, seed=3), sample((2, 9, 136), seed=4)
+    options = {"alpha": 0.125, "beta": -1.5, "activation": activation}
+    for layout in (np.asarray, transposed):
+        served = check(device, kernel, a, transposed(b), bias, layout(out), **options)
+        assert served == (kernel != "cublaslt") or is_specialist(kernel)
+
+
+@each_matmul_kernel
+def test_an_alpha_of_zero_keeps_nan(device, kernel):
+    a, b = operands((3, 64), (64, 24), "float16")
+    a[1, 5] = np.nan
+    out = result_of(device, kernel, a, transposed(b), (3, 24), "float16", alpha=0)
+    assert_equal(out, [[0], [np.nan], [0]])
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("a_dtype", "b_dtype", "options"),
+    [
+        ("bfloat16", "bfloat16", {"activation": "gelu"}),
+        ("float32", "float16", {}),
+        ("float32", "bfloat16", {"precision": "narrow"}),
+        ("float16", "float32", {"precision": "tf32", "activation": "silu"}),
+    ],
+)
+def test_large_products_by_the_default_kernel(device, a_dtype, b_dtype, options):
+    a, b = sample((1100, 136), a_dtype, seed=1), (sample((136, 1096), seed=2) / 8).astype(b_dtype)
+    for layout in (np.asarray, transposed):
+        assert check(device, None, a, layout(b), sample(1096, seed=3), **options)
 
 
 @each_kernel("linear")
@@ -182,8 +268,10 @@ def test_linear(device, kernel, dtype, outer):
     x, weight, bias = device.put(x, weight, sample(40, dtype, seed=3))
     for given_bias in (None, bias):
         out = device.output((*outer, 40), dtype)
-        treadle.linear(x, weight, given_bias, out=out, kernel=kernel)
-        assert_accurate(out, reference.linear(x, weight, given_bias))
+        if was_served(treadle.linear, x, weight, given_bias, out=out, kernel=kernel):
+            assert_accurate(out, reference.linear(x, weight, given_bias))
+        else:
+            assert is_specialist(kernel)
 
 
 @each_device
@@ -216,8 +304,8 @@ def test_output_may_interleave_with_an_input(device):
 def test_nan_and_infinity_stay_in_their_rows_and_columns(device, kernel):
     a, b = operands((3, 37), (37, 21))
     a[1, 36], b[0, 20], b[36, 3] = np.inf, np.nan, -np.inf
-    assert check(device, kernel, a, b)
-    assert check(device, kernel, a, transposed(b))
+    check_plain(device, kernel, a, b)
+    check_plain(device, kernel, a, transposed(b))
 
 
 @each_device
@@ -240,9 +328,19 @@ def test_many_matrices(device, kernel, count):
     b[:, 0, 0] = np.arange(count)
     # With a copy of a for each matrix, the batch cannot be folded away.
     for a_shape in ((1, 2), (count, 1, 2)):
-        out = device.output((count, 1, 1), "float32")
-        treadle.matmul(*device.put(np.ones(a_shape, np.float32), b), out=out, kernel=kernel)
+        out = result_of(device, kernel, np.ones(a_shape, np.float32), b, (count, 1, 1), "float32")
         assert_equal(out.reshape(count), np.arange(count) + 1)
+
+
+@each_matmul_kernel
+def test_many_aligned_matrices(device, kernel):
+    count = 65537
+    a = np.ones((count, 1, 8), np.float16)
+    a[:, 0, 0] = np.arange(count) % 1000
+    b = transposed(np.ones((count, 8, 8), np.float16))
+    for options in ({}, {"activation": "relu"}):
+        out = result_of(device, kernel, a, b, (count, 1, 8), "float16", **options)
+        assert_equal(out, a[..., :1] + 7)
 
 
 @each_device
@@ -259,7 +357,7 @@ def test_offsets_beyond_32_bits(device):
             expected = reference.matmul(left, right)
             result = device.output(expected.exact.shape, "float16") if own_out is None else own_out
             served = was_served(treadle.matmul, left, right, out=result, kernel=kernel)
-            assert served == (kernel != "cublaslt")
+            assert served == (kernel != "cublaslt") or is_specialist(kernel)
             if served:
                 assert_accurate(result, expected)
 
@@ -270,15 +368,16 @@ def test_a_dense_operand_of_more_than_2_to_the_32_elements(device):
     x = vast(device, (2**25 + 64, 128))
     x[:-1], x[-1] = 1, 2
     weight = x[:8]
-    for kernel in treadle.kernels("matmul", device.name):
-        # It is cut along its rows, its columns and its batch.
-        by_rows = treadle.matmul(x, weight.T, kernel=kernel)[:, 7]
-        by_columns = treadle.matmul(weight, x.T, kernel=kernel)[7]
-        batch = x.reshape(-1, 64, 128)
-        by_batch = treadle.matmul(batch, batch[:, :8].mT, kernel=kernel)[..., 7].reshape(-1)
-        for sums in (by_rows, by_columns, by_batch):
-            assert (sums[:-1] == 128).all()
-            assert sums[-1] == 256
+    batch = x.reshape(-1, 64, 128)
+    # It is cut along its rows, its columns and its batch.
+    for a, b in [(x, weight.T), (weight, x.T), (batch, batch[:, :8].mT)]:
+        for kernel in treadle.kernels("matmul", device.name):
+            if is_specialist(kernel) and treadle.explain("matmul", a, b).refusals[kernel]:
+                continue
+            out = treadle.matmul(a, b, kernel=kernel)
+            sums = (out[7] if a is weight else out[..., 7]).reshape(-1)
+            assert (sums[:-1] == 128).all(), kernel
+            assert sums[-1] == 256, kernel
 
 
 @each_device
@@ -295,7 +394,8 @@ def test_empty_results(device, a_shape, b_shape, shape):
 def test_an_empty_sum_is_the_bias(device, kernel, dtype):
     a, b = operands((2, 2, 0), (0, 70), dtype)
     for bias in (None, sample(70, dtype)):
-        assert check(device, kernel, a, b, bias) == (kernel != "cublaslt")
+        served = check(device, kernel, a, b, bias)
+        assert served == (kernel != "cublaslt") or is_specialist(kernel)
 
 
 # ---- Memory that the problem does not cover ----
@@ -305,8 +405,8 @@ def test_an_empty_sum_is_the_bias(device, kernel, dtype):
 @each_dtype
 def test_gaps_between_matrices(device, kernel, dtype):
     b = np.array([1, 2, 99, 99, 3, 4, 99, 99], dtype).reshape(2, 4, 1)[:, :2]
-    a, b = device.put(np.ones((1, 2), dtype), b)
-    assert_equal(treadle.matmul(a, b, kernel=kernel).reshape(2), [3, 7])
+    out = result_of(device, kernel, np.ones((1, 2), dtype), b, (2, 1, 1), dtype)
+    assert_equal(out.reshape(2), [3, 7])
 
 
 @each_matmul_kernel
@@ -314,10 +414,10 @@ def test_gaps_between_matrices(device, kernel, dtype):
 @pytest.mark.parametrize("elements", [1, 2, 3])
 def test_misaligned_and_padded_views(device, kernel, dtype, elements):
     tensors = [*operands((4, 64), (64, 72), dtype), sample(72, dtype), np.empty((4, 72), dtype)]
-    assert check(device, kernel, *(padded(x, elements) for x in tensors))
+    check_plain(device, kernel, *(padded(x, elements) for x in tensors))
     for index, tensor in enumerate(tensors):
         moved = [*tensors[:index], misaligned(tensor, elements), *tensors[index + 1 :]]
-        assert check(device, kernel, *moved)
+        check_plain(device, kernel, *moved)
 
 
 # ---- Range ----
@@ -328,9 +428,28 @@ def test_misaligned_and_padded_views(device, kernel, dtype, elements):
 def test_float32_output_passes_the_range_of_float16(device, rows):
     a, b = np.full((rows, 2), 256, np.float16), np.full((2, 1), 256, np.float16)
     for kernel in treadle.kernels("matmul", device.name):
-        out = device.output((rows, 1), "float32")
-        treadle.matmul(*device.put(a, b), out=out, kernel=kernel)
-        assert_equal(out, 131072)
+        assert_equal(result_of(device, kernel, a, b, (rows, 1), "float32"), 131072)
+
+
+@each_matmul_kernel
+@each_half_dtype
+@pytest.mark.parametrize("rows", [1, 8, 70])
+def test_a_float32_operand_keeps_its_range_and_digits(device, kernel, dtype, rows):
+    wide = sample((rows, 128)) * np.resize([1e20, 1e-20, 1], (rows, 1)).astype(np.float32)
+    weight = sample((64, 128), dtype, seed=1)
+    for a, b in [(wide, weight.T), (weight, wide.T)]:
+        out = device.get(result_of(device, kernel, a, b, (len(a), b.shape[1]), "float32"))
+        for row, own in zip(wide, out if a is wide else out.T, strict=True):
+            assert_accurate(own, reference.linear(row, weight))
+
+
+@each_matmul_kernel
+@each_half_dtype
+def test_narrow_rounds_to_nearest(device, kernel, dtype):
+    wide, identity = sample((8, 128)), np.eye(128).astype(dtype)
+    for a, b, wanted in [(wide, identity.T, wide), (identity, wide.T, wide.T)]:
+        out = result_of(device, kernel, a, b, wanted.shape, "float32", precision="narrow")
+        assert_equal(out, wanted.astype(dtype))
 
 
 @each_matmul_kernel
@@ -339,14 +458,14 @@ def test_partial_sums_are_float32(device, kernel):
     a, b = np.full((4, 16384), 64, np.float16), np.full((16384, 16), 16, np.float16)
     b[8192:] = -16
     b[0] = 17
-    assert_equal(treadle.matmul(*device.put(a, transposed(b)), kernel=kernel), 64)
+    assert_equal(result_of(device, kernel, a, transposed(b), (4, 16), "float16"), 64)
 
 
 @each_matmul_kernel
 def test_float32_operands_keep_every_bit(device, kernel):
     a = sample((128, 4, 128))
     identity = np.tile(np.eye(128, dtype=np.float32), (128, 1, 1))
-    assert_equal(treadle.matmul(*device.put(a, identity), kernel=kernel), a)
+    assert_equal(result_of(device, kernel, a, identity, a.shape, "float32"), a)
 
 
 # ---- Streams and graphs ----
@@ -354,9 +473,10 @@ def test_float32_operands_keep_every_bit(device, kernel):
 
 @each_kernel("matmul", [CUDA])
 def test_follows_the_current_stream(device, kernel):
-    a, b = device.put(np.ones((8, 64), np.float16), np.zeros((64, 64), np.float16))
+    a, b = device.put(np.ones((8, 64), np.float16), np.zeros((64, 64), np.float16).T)
     out = device.output((8, 64), "float16")
-    call = functools.partial(treadle.matmul, a, b, out=out, kernel=kernel)
+    activation = "relu" if kernel == "cuda_staged" else None
+    call = functools.partial(treadle.matmul, a, b, activation=activation, out=out, kernel=kernel)
     assert_follows_the_current_stream(device, call, b, out, 64)
 
 
@@ -372,7 +492,11 @@ import torch, treadle
 x, weight, bias = (torch.ones(s, device="cuda").half() for s in [(8, 8192), (64, 8192), (64,)])
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
-    outs = [treadle.linear(x, weight, bias, kernel=k) for k in treadle.kernels("linear", "cuda")]
+    outs = []
+    for kernel in treadle.kernels("linear", "cuda"):
+        own_bias = bias.float() if kernel == "cuda_staged" else bias
+        if not treadle.explain("linear", x, weight, own_bias).refusals[kernel]:
+            outs.append(treadle.linear(x, weight, own_bias, kernel=kernel))
 x.fill_(1 / 64)
 graph.replay()
 print(*{value for out in outs for value in out.flatten().tolist()})
@@ -391,10 +515,11 @@ shapes = [(2, 8, 4, 1, 128), (2, 8, 1, 512, 128), (64, 256), (512, 256), (512,)]
 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         q, k, x, weight, bias = (torch.ones(s, dtype=dtype, device="cuda") for s in shapes)
-        treadle.matmul(q, k.mT)
-        treadle.linear(x, weight, bias)
-        treadle.linear(x[:1], weight, bias)
-        treadle.linear(x, weight, out_dtype=torch.float32)
+        treadle.matmul(q, k.mT, kernel="cublaslt")
+        out = treadle.linear(x, weight, bias, kernel="cublaslt")
+        treadle.matmul(x, weight.T, alpha=2, beta=1, precision="tf32", out=out, kernel="cublaslt")
+        treadle.linear(x[:1], weight, bias, kernel="cublaslt")
+        treadle.linear(x, weight, out_dtype=torch.float32, kernel="cublaslt")
     torch.cuda.synchronize()
 for event in trace.events():
     if event.device_type == torch.autograd.DeviceType.CUDA:
@@ -418,7 +543,7 @@ def ones(*shape, dtype="float32"):
     return np.ones(shape, dtype)
 
 
-HALF = {"a": ones(2, 4, dtype="float16"), "b": ones(4, 3, dtype="float16")}
+HALF = ones(2, 4, dtype="float16")
 INTEGER = "is int32, but must be float16, bfloat16 or float32"
 
 # What replaces a valid call's arguments, and the message.
@@ -438,9 +563,9 @@ MATMUL_ERRORS = [
     ({"b": ones(4, 3, dtype="int32")}, TypeError, f"b {INTEGER}"),
     ({"bias": ones(3, dtype="int32")}, TypeError, f"bias {INTEGER}"),
     (
-        {"b": HALF["b"]},
+        {"a": HALF, "b": ones(4, 3, dtype="bfloat16")},
         TypeError,
-        "b is float16, but a is float32: operands of mixed dtypes are not supported",
+        "b is bfloat16, but must be float16 as a is, or float32",
     ),
 ]
 
@@ -451,9 +576,9 @@ LINEAR_ERRORS = [
     ({"x": ones(4)}, ValueError, "out has shape [2, 3], but must have [3]"),
     ({"bias": ones(4)}, ValueError, "bias has shape [4], but must have [3]"),
     (
-        {"x": HALF["a"]},
+        {"x": HALF, "weight": ones(3, 4, dtype="bfloat16")},
         TypeError,
-        "weight is float32, but x is float16: operands of mixed dtypes are not supported",
+        "weight is bfloat16, but must be float16 as x is, or float32",
     ),
 ]
 
@@ -476,13 +601,18 @@ def test_bad_inputs(device, operation, changes, kind, message):
 
 @each_device
 @pytest.mark.parametrize(
-    ("dtype", "allowed"),
-    [("float32", "float32 as a is"), ("float16", "float16 as a is, or float32")],
+    ("dtypes", "allowed"),
+    [
+        (("float32", "float32"), "float32 as a is"),
+        (("float16", "float16"), "float16 as a is, or float32"),
+        (("float32", "float16"), "float16 as b is, or float32"),
+    ],
 )
-def test_bad_output_dtype(device, dtype, allowed):
-    a, out = device.put(ones(2, 2, dtype=dtype)), device.output((2, 2), "bfloat16")
+def test_bad_output_dtype(device, dtypes, allowed):
+    a, b = device.put(*(ones(2, 2, dtype=dtype) for dtype in dtypes))
+    out = device.output((2, 2), "bfloat16")
     assert_refused(
-        TypeError, f"out is bfloat16, but must be {allowed}", treadle.matmul, a, a, out=out
+        TypeError, f"out is bfloat16, but must be {allowed}", treadle.matmul, a, b, out=out
     )
     assert_untouched(out)
 
@@ -502,9 +632,17 @@ def test_overlapping_outputs(device):
 
 @each_device
 @pytest.mark.parametrize(
-    "option", [{"alpha": 2.0}, {"beta": 1.0}, {"activation": "silu"}, {"precision": "tf32"}]
+    ("options", "message"),
+    [
+        ({"alpha": 1e39}, "alpha is 1e+39, but must be within float32's range"),
+        ({"beta": np.inf}, "beta is inf, but must be within float32's range"),
+        (
+            {"activation": "swiglu_oai"},
+            "activation is swiglu_oai, which needs a value beside its gate: use gated_linear",
+        ),
+    ],
 )
-def test_options_that_are_not_served_are_refused_by_name(device, option):
-    a = device.put(ones(2, 2))
-    with pytest.raises(treadle.Error, match=next(iter(option))):
-        treadle.matmul(a, a, **option)
+def test_bad_options(device, options, message):
+    a, out = device.put(ones(2, 2)), device.output((2, 2), "float32")
+    assert_refused(ValueError, message, treadle.matmul, a, a, out=out, **options)
+    assert_untouched(out)

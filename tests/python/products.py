@@ -1,0 +1,67 @@
+"""Seeded calls for the kernels of `matmul` and `gated_linear`, and which of them may refuse."""
+
+import numpy as np
+
+from harness import DTYPES, misaligned, padded, sample
+from layouts import spread, transposed
+
+
+def is_general(kernel):
+    """Whether it serves every call."""
+    return (
+        kernel is None or kernel.startswith("packed") or kernel in ("cuda_tiled", "cuda_two_step")
+    )
+
+
+def is_specialist(kernel):
+    """Whether it is a GPU kernel for a few kinds of call, which `Draw` often makes."""
+    return not (is_general(kernel) or kernel == "cublaslt" or kernel.startswith("few_rows"))
+
+
+class Draw:
+    """The parts of one call. Most calls are dense and aligned, as the fast kernels need."""
+
+    def __init__(self, seed):
+        self._random = np.random.default_rng(seed)
+        self.is_tidy = self.chance(0.7)
+        self.rows = self.pick(
+            1, 1, 2, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 270
+        )
+        self.columns = self.pick(16, 24, 56, 64, 72, 128, 136, 264, 520)
+        self.depth = self.pick(8, 64, 72, 128, 256, 520, 1024, 2056, 4096, 6152)
+        if self.chance(0.3):
+            self.columns += self.pick(-1, 1, 2, 4)
+        if not self.is_tidy and self.chance(0.5):
+            self.depth += self.pick(-7, -1, 1, 4)
+        if self.rows * self.columns * self.depth > 2**25:
+            self.depth = self.depth % 256 + 256
+
+        half = self.pick("float16", "bfloat16")
+        pairs = [(half, half)] * 7 + [("float32", half)] * 3 + [(half, "float32"), ("float32",) * 2]
+        self.a_dtype, self.b_dtype = self.pick(*pairs)
+        narrowest = min(
+            self.a_dtype, self.b_dtype, key=lambda name: np.dtype(DTYPES[name]).itemsize
+        )
+        usual = self.a_dtype if self.a_dtype == self.b_dtype else "float32"
+        self.out_dtype = self.pick(usual, usual, "float32", narrowest)
+        self.precision = self.pick("exact", "exact", "tf32", "narrow")
+
+    def pick(self, *choices):
+        return choices[self._random.integers(len(choices))]
+
+    def chance(self, share):
+        return self._random.random() < share
+
+    def values(self, shape, dtype, scale=1.0):
+        return (sample(shape, seed=self._random.integers(2**31)) * scale).astype(dtype)
+
+    def weights(self, shape):
+        """Their products have a deviation of 1, where activations are far from straight."""
+        return self.values(shape, self.b_dtype, self.depth**-0.5)
+
+    def stored(self, array):
+        """`array` with dense rows if the call is tidy, or else in any layout."""
+        layouts = [np.asarray, np.asarray, padded]
+        if not self.is_tidy:
+            layouts += [misaligned, spread, *[transposed] * (array.ndim > 1)]
+        return self.pick(*layouts)(array)
