@@ -438,8 +438,8 @@ TREADLE_API treadle_status treadle_gated_linear(treadle_context* context,
 
 /* ---- RMS normalisation ---------------------------------------------------------------------- */
 
-/* Along the last axis, out = weight * x / sqrt(mean(x^2) + eps). With a residual, x is first added
- * to it in place, and the sum as stored there is normalised. */
+/* Along the last axis, out = (weight + weight_offset) * x / sqrt(mean(x^2) + eps). With a residual,
+ * x is first added to it in place, and the sum as stored there is normalised. */
 typedef struct treadle_rms_norm_args {
   size_t struct_size;
   const char* kernel;
@@ -448,6 +448,7 @@ typedef struct treadle_rms_norm_args {
   const treadle_tensor* residual; /* optional: x's shape, in x's dtype or float32 */
   const treadle_tensor* out;      /* as x, and may be x itself */
   double eps;                     /* default 1e-6 */
+  double weight_offset;           /* default 0; Gemma's is 1 */
 } treadle_rms_norm_args;
 
 TREADLE_API void treadle_rms_norm_args_init(treadle_rms_norm_args* args, size_t struct_size);

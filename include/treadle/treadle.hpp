@@ -310,6 +310,13 @@ struct GatedArgs {
   const char* kernel = nullptr;
 };
 
+struct RmsNormArgs {
+  Tensor x{}, weight{}, residual{}, out{};
+  std::optional<double> eps{};
+  double weight_offset = 0;
+  const char* kernel = nullptr;
+};
+
 // NOLINTEND(readability-redundant-member-init)
 
 namespace detail {
@@ -528,6 +535,17 @@ inline auto lower(const GatedArgs& given, Views& view) {
   return call;
 }
 
+inline auto lower(const RmsNormArgs& given, Views& view) {
+  Call call(treadle_rms_norm_args_init, treadle_rms_norm_plan, treadle_rms_norm);
+  call.args.x = view(given.x);
+  call.args.weight = view(given.weight);
+  call.args.residual = view(given.residual);
+  call.args.out = view(given.out);
+  call.args.eps = given.eps.value_or(call.args.eps);
+  call.args.weight_offset = given.weight_offset;
+  return call;
+}
+
 template <class Args>
 void run(const Context& context, const Args& args, const Launch& launch) {
   Views views;
@@ -601,6 +619,10 @@ inline void glu(const Context& context, const GluArgs& args, Launch launch = {})
 }
 
 inline void gated(const Context& context, const GatedArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void rms_norm(const Context& context, const RmsNormArgs& args, Launch launch = {}) {
   detail::run(context, args, launch);
 }
 

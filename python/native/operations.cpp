@@ -407,6 +407,23 @@ Object gated(PyObject* const* arguments) {
   return call.finish<treadle_gated_plan, treadle_gated>(args, result);
 }
 
+// ---- RMS normalisation -------------------------------------------------------------------------
+
+Object rms_norm(PyObject* const* arguments) {
+  const auto [x, weight, eps, residual, weight_offset, out, kernel] = unpack<7>(arguments);
+  Call call("rms_norm", kernel);
+  auto args = defaults(treadle_rms_norm_args_init);
+  args.x = call.input(x, "x");
+  args.weight = call.input(weight, "weight");
+  args.residual = residual == Py_None ? nullptr : call.written(residual, "residual");
+  args.eps = call.real(eps, "eps");
+  args.weight_offset = call.real(weight_offset, "weight_offset");
+
+  const Result result = call.output(out, "out", Shape(*args.x), args.x->dtype);
+  args.out = result.tensor;
+  return call.finish<treadle_rms_norm_plan, treadle_rms_norm>(args, result);
+}
+
 }  // namespace
 
 PyMethodDef* operations() {
@@ -419,6 +436,7 @@ PyMethodDef* operations() {
                                 method<hadamard_pair, 13>("hadamard_pair"),
                                 method<glu, 8>("glu"),
                                 method<gated, 7>("gated"),
+                                method<rms_norm, 7>("rms_norm"),
                                 method<merge_attention, 6>("merge_attention"),
                                 method<rope, 7>("rope"),
                                 method<cache_append, 11>("cache_append"),

@@ -24,6 +24,7 @@ from treadle._operations import (
     linear,
     matmul,
     merge_attention,
+    rms_norm,
     rope,
 )
 from treadle._quantized import QuantizedKV
@@ -57,5 +58,6 @@ __all__ = [
     "linear",
     "matmul",
     "merge_attention",
+    "rms_norm",
     "rope",
 ]

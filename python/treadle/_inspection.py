@@ -27,6 +27,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         "hadamard_pair",
         "glu",
         "gated",
+        "rms_norm",
     )
 }
 

@@ -114,6 +114,16 @@ def gated(
     kernel: _Kernel,
     /,
 ) -> Any: ...
+def rms_norm(
+    x: _Array,
+    weight: _Array,
+    eps: float,
+    residual: _Array,
+    weight_offset: float,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
 def merge_attention(
     outs: tuple[_Array, ...],
     lses: tuple[_Array, ...],

@@ -359,6 +359,25 @@ def gated(
     return _eager(_native.gated)(gate, value, activation, alpha, limit, out, kernel)
 
 
+def rms_norm(
+    x: Array,
+    weight: Array,
+    *,
+    eps: float = 1e-6,
+    residual: Array | None = None,
+    weight_offset: float = 0.0,
+    out: Array | None = None,
+    kernel: str | None = None,
+) -> Array:
+    """(weight + weight_offset) * x / sqrt(mean(x^2) + eps), for x [..., N] and weight [N].
+
+    With `residual`, which has x's dtype or float32, x is first added to it in place, and the sum as
+    stored there is normalised. The result has x's dtype, and `out` may be x itself. Gemma's norms
+    have a `weight_offset` of 1.
+    """
+    return _eager(_native.rms_norm)(x, weight, eps, residual, weight_offset, out, kernel)
+
+
 def rope(
     x: Array,
     cos: Array,

@@ -13,6 +13,7 @@
 #include "hadamard/kernels.h"
 #include "matmul/kernels.h"
 #include "merge/kernels.h"
+#include "norm/kernels.h"
 #include "rope/kernels.h"
 #include "treadle/treadle.h"
 
@@ -37,6 +38,7 @@ void for_each_table(const Visitor& visit) {
   visit(Names{"matmul", "linear"}, matmul::kernels());
   visit(Names{"gated_linear"}, matmul::gated_kernels());
   visit(Names{"merge_attention"}, merge::kernels());
+  visit(Names{"rms_norm"}, norm::kernels());
   visit(Names{"rope"}, rope::kernels());
 }
 

@@ -15,6 +15,7 @@ from .arrays import dtype_name, float64, to_numpy
 from .caches import dequantize, quantize
 from .formulas import ACTIVATIONS, gated, glu, hadamard, rope
 from .merging import merge_attention
+from .norm import rms_norm
 from .products import gated_linear, linear, matmul
 from .softmax import attention, attention_probs, attention_with_lse
 
@@ -37,6 +38,7 @@ __all__ = [
     "merge_attention",
     "quantize",
     "read_slots",
+    "rms_norm",
     "rope",
     "to_numpy",
 ]
