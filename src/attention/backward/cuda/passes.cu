@@ -1,0 +1,319 @@
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "attention/alignment.h"
+#include "attention/backward/cuda/key_slots.h"
+#include "attention/backward/cuda/passes.h"
+#include "attention/cuda/faults.cuh"
+#include "cuda/convert.cuh"
+#include "cuda/launch.cuh"
+
+namespace treadle::attention::backward {
+namespace {
+
+constexpr int threads = 256;
+constexpr int sink_threads = 1024;
+constexpr int64_t max_blocks = 1 << 22;  // they take more jobs than this in turns
+
+// A team of neighbouring threads shares a row, `pack` channels to a thread.
+constexpr int team = 8;
+constexpr int teams = threads / team;
+constexpr int pack = 8;
+constexpr int tile_rows = 2 * teams;
+
+struct Params {
+  Problem problem;
+  Scratch scratch;
+  bool in_packs;  // whether the tensors that this kernel walks have dense rows of aligned packs
+  SumOrder order;
+  Fault* fault;
+};
+
+__device__ int own_team() { return static_cast<int>(threadIdx.x / team); }
+__device__ int member() { return static_cast<int>(threadIdx.x % team); }
+
+__device__ void begin_kernel() {
+  cuda::allow_next_kernel();
+  cuda::wait_for_previous_kernel();
+}
+
+template <int lanes>
+__device__ float sum_across(float x) {
+#pragma unroll
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    x += __shfl_xor_sync(cuda::all_lanes, x, distance);
+  }
+  return x;
+}
+
+// This thread's share of one row's d_out . out.
+template <int width>
+__device__ float share_of_dot(const Problem& problem, int batch, int row, int head) {
+  const attention::Problem& forward = problem.forward;
+  float sum = 0;
+#pragma unroll 1
+  for (int channel = member() * width; channel < forward.value_dim; channel += team * width) {
+    const auto place = [&](const View& view) {
+      return view.index(batch, row, head) + channel * (width == 1 ? view.channel_stride : 1);
+    };
+    // Both loads start before either is waited for.
+    const auto add = [&]<class Element>(Element /*tag*/) {
+      using Pack = cuda::Pack<Element, width>;
+      const Pack out = Pack::load(static_cast<std::byte*>(forward.out.data), place(forward.out));
+      const Pack d_out =
+          Pack::load(static_cast<std::byte*>(problem.d_out.data), place(problem.d_out));
+#pragma unroll
+      for (int at = 0; at < width; ++at) sum += out[at] * d_out[at];
+    };
+    if (forward.out_dtype == DType::float16) {
+      add(cuda::Float16{});
+    } else if (forward.out_dtype == DType::bfloat16) {
+      add(cuda::BFloat16{});
+    } else {
+      add(float{});
+    }
+  }
+  return sum;
+}
+
+__device__ void start_tile(const Params& params, const QueryTile& tile, int head) {
+  const Problem& problem = params.problem;
+  const Scratch& scratch = params.scratch;
+  const int64_t first = scratch.index(tile.batch, tile.queries.first, head);
+
+  auto* const sums = reinterpret_cast<float4*>(scratch.sums + first * scratch.needs.sum_width);
+  for (int at = threadIdx.x; at < tile.queries.count * scratch.needs.sum_width / 4; at += threads) {
+    sums[at] = {};
+  }
+
+#pragma unroll 1
+  for (int own = own_team(); own < tile_rows; own += teams) {
+    const int row = tile.queries.first + own;
+    float lse = -INFINITY;
+    float d_lse = 0;
+    float dot = 0;
+    if (own < tile.live) {
+      lse = *problem.forward.lse.at<float>(tile.batch, row, head);
+      if (problem.d_lse.data != nullptr) d_lse = *problem.d_lse.at<float>(tile.batch, row, head);
+      dot = params.in_packs ? share_of_dot<pack>(problem, tile.batch, row, head)
+                            : share_of_dot<1>(problem, tile.batch, row, head);
+    }
+    dot = sum_across<team>(dot);
+    if (own < tile.queries.count && member() == 0) {
+      scratch.terms[first + own] = RowTerms::of(lse, dot, d_lse);
+    }
+  }
+}
+
+// A job is a tile of one head's queries.
+__global__ void __launch_bounds__(threads) start_rows(const __grid_constant__ Params params) {
+  const attention::Problem& forward = params.problem.forward;
+  const Slots<tile_rows> slots(forward);
+  begin_kernel();
+
+#pragma unroll 1
+  for (int64_t job = blockIdx.x; job < slots.count() * forward.heads; job += gridDim.x) {
+    const QueryTile tile = slots[job / forward.heads];
+    if (tile.queries.count > 0) start_tile(params, tile, static_cast<int>(job % forward.heads));
+  }
+#pragma unroll 1
+  for (int64_t at = blockIdx.x * threads + threadIdx.x; at < params.scratch.needs.counters;
+       at += gridDim.x * threads) {
+    params.scratch.counters[at] = 0;
+  }
+  check_sequences(forward, params.fault);
+}
+
+// A job is one row of the bias for each warp.
+__global__ void __launch_bounds__(threads) clear_bias(const ScoreGradient bias) {
+  constexpr int warps = threads / cuda::warp_size;
+  begin_kernel();
+
+#pragma unroll 1
+  for (int64_t row = blockIdx.x * warps + threadIdx.x / cuda::warp_size;
+       row < int64_t{bias.batch} * bias.heads * bias.queries; row += gridDim.x * warps) {
+    const int64_t matrix = row / bias.queries;
+    float* const first =
+        bias.at(static_cast<int>(matrix / bias.heads), static_cast<int>(matrix % bias.heads),
+                static_cast<int>(row % bias.queries));
+    for (int key = threadIdx.x % cuda::warp_size; key < bias.keys; key += cuda::warp_size) {
+      first[key * bias.key_stride] = 0;
+    }
+  }
+}
+
+// The sums of the channels from `channel` on.
+__device__ void read_sums(const float* row, int channel, SumOrder order, float (&sums)[pack]) {
+  if (order == SumOrder::natural) {
+    cuda::unpack(*reinterpret_cast<const cuda::Pack<float, pack>*>(row + channel), sums);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < pack; ++i) sums[i] = row[channel / 32 * 32 + 4 * i + channel / pack % 4];
+}
+
+// A job is a row of one head for each team. The last rows go first: they are still in the L2.
+__global__ void __launch_bounds__(threads, 6) round_sums(const __grid_constant__ Params params) {
+  const attention::Problem& forward = params.problem.forward;
+  const Scratch& scratch = params.scratch;
+  const View& dq = params.problem.dq;
+  auto* const data = static_cast<std::byte*>(dq.data);
+  begin_kernel();
+
+#pragma unroll 1
+  for (int64_t index = scratch.head_rows * forward.heads - 1 - (blockIdx.x * teams + own_team());
+       index >= 0; index -= gridDim.x * teams) {
+    const int64_t row = index % scratch.head_rows;
+    const int64_t first =
+        dq.index(row / forward.queries.rows, row % forward.queries.rows, index / scratch.head_rows);
+#pragma unroll 1
+    for (int channel = member() * pack; channel < forward.head_dim; channel += team * pack) {
+      float sums[pack];
+      read_sums(scratch.sums + index * scratch.needs.sum_width, channel, params.order, sums);
+#pragma unroll
+      for (float& sum : sums) sum *= forward.scale;
+      if (params.in_packs) {
+        cuda::write_floats<pack>(forward.dtype, data, first + channel, sums);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < pack; ++i) {
+        if (channel + i >= forward.head_dim) break;
+        cuda::write_floats<1>(forward.dtype, data, first + (channel + i) * dq.channel_stride,
+                              sums + i);
+      }
+    }
+  }
+}
+
+// This thread's share of one element of d_sinks. The terms of a row of no sequence add nothing.
+__device__ float share_of_sink(const Params& params, int batch, int head) {
+  const attention::Problem& forward = params.problem.forward;
+  const ScoreGradient& d_sinks = params.problem.d_sinks;
+  const Scratch& scratch = params.scratch;
+  if (forward.batch == 0 || forward.heads == 0) return 0;
+
+  const bool is_shared = d_sinks.batch == 1;
+  const Rows rows = is_shared ? Rows{} : forward.queries.of(batch);
+  const int64_t count = is_shared ? scratch.head_rows : rows.count;
+  const int64_t terms = count * (d_sinks.heads == 1 ? forward.heads : 1);
+  const float sink = forward.sink(batch, head);
+  float sum = 0;
+#pragma unroll 1
+  for (int64_t done = 0, from = head; done < terms; done += count, ++from) {
+    const RowTerms* const first = scratch.terms + scratch.index(batch, rows.first, from);
+#pragma unroll 4
+    for (int64_t row = threadIdx.x; row < count; row += sink_threads)
+      sum += first[row].d_sink(sink);
+  }
+  return sum;
+}
+
+// A job is an element of d_sinks, which is summed in a fixed order.
+__global__ void __launch_bounds__(sink_threads) sum_sinks(const __grid_constant__ Params params) {
+  __shared__ float warp_sums[sink_threads / cuda::warp_size];
+  const ScoreGradient& d_sinks = params.problem.d_sinks;
+  const unsigned lane = threadIdx.x % cuda::warp_size;
+  begin_kernel();
+
+#pragma unroll 1
+  for (int64_t job = blockIdx.x; job < d_sinks.elements(); job += gridDim.x) {
+    const auto batch = static_cast<int>(job / d_sinks.heads);
+    const auto head = static_cast<int>(job % d_sinks.heads);
+    const float sum = sum_across<cuda::warp_size>(share_of_sink(params, batch, head));
+    if (lane == 0) warp_sums[threadIdx.x / cuda::warp_size] = sum;
+    __syncthreads();
+    const float total = sum_across<cuda::warp_size>(warp_sums[lane]);
+    if (threadIdx.x == 0) *d_sinks.at(batch, head) = total;
+    __syncthreads();
+  }
+}
+
+// A job is a tile of one head's keys.
+__global__ void __launch_bounds__(threads) clear_keys(const __grid_constant__ Problem problem) {
+  const attention::Problem& forward = problem.forward;
+  const KeySlots<tile_rows> slots(forward);
+  begin_kernel();
+
+#pragma unroll 1
+  for (int64_t job = blockIdx.x; job < slots.count() * forward.kv_heads; job += gridDim.x) {
+    const KeyTile tile = slots[job / forward.kv_heads];
+    const auto clear = [&](const View& view, int channels) {
+      const int64_t first = view.index(tile.batch, tile.keys.first, job % forward.kv_heads);
+      const float zero = 0;
+#pragma unroll 1
+      for (int row = tile.live + threadIdx.x / cuda::warp_size; row < tile.keys.count;
+           row += threads / cuda::warp_size) {
+#pragma unroll 1
+        for (int at = threadIdx.x % cuda::warp_size; at < channels; at += cuda::warp_size) {
+          cuda::write_floats<1>(forward.dtype, static_cast<std::byte*>(view.data),
+                                first + row * view.row_stride + at * view.channel_stride, &zero);
+        }
+      }
+    };
+    clear(problem.dk, forward.head_dim);
+    clear(problem.dv, forward.value_dim);
+  }
+}
+
+bool is_in_packs(const View& view, DType dtype, int channels) {
+  return channels % pack == 0 && is_in_words(view, size_of(dtype), channels, cuda::widest_access);
+}
+
+cuda::Grid grid_for(int64_t jobs, unsigned block_threads = threads) {
+  return {.blocks = static_cast<unsigned>(std::clamp<int64_t>(jobs, 1, max_blocks)),
+          .threads = block_threads,
+          .starts_early = true};
+}
+
+}  // namespace
+
+void load_passes() {
+  cuda::load_kernel(start_rows);
+  cuda::load_kernel(clear_bias);
+  cuda::load_kernel(round_sums);
+  cuda::load_kernel(sum_sinks);
+  cuda::load_kernel(clear_keys);
+}
+
+void start_pass(const Problem& problem, const Scratch& scratch, const Launch& launch) {
+  const attention::Problem& forward = problem.forward;
+  if (const ScoreGradient& bias = problem.d_bias) {
+    const int64_t jobs = ceil_div(bias.elements() / bias.keys, threads / cuda::warp_size);
+    cuda::launch_kernel(clear_bias, grid_for(jobs), launch, bias);
+  }
+  const Params params{.problem = problem,
+                      .scratch = scratch,
+                      .in_packs = is_in_packs(forward.out, forward.out_dtype, forward.value_dim) &&
+                                  is_in_packs(problem.d_out, forward.out_dtype, forward.value_dim),
+                      .fault = cuda::context_of(launch).fault_flag()};
+  cuda::launch_kernel(start_rows, grid_for(Slots<tile_rows>(forward).count() * forward.heads),
+                      launch, params);
+}
+
+void finish_pass(const Problem& problem, const Scratch& scratch, const Launch& launch,
+                 SumOrder order) {
+  const attention::Problem& forward = problem.forward;
+  const Params params{.problem = problem,
+                      .scratch = scratch,
+                      .in_packs = is_in_packs(problem.dq, forward.dtype, forward.head_dim),
+                      .order = order};
+  if (scratch.needs.sum_width != 0) {
+    cuda::launch_kernel(round_sums, grid_for(ceil_div(scratch.head_rows * forward.heads, teams)),
+                        launch, params);
+  }
+  if (problem.d_sinks) {
+    cuda::launch_kernel(sum_sinks, grid_for(problem.d_sinks.elements(), sink_threads), launch,
+                        params);
+  }
+}
+
+void clear_idle_keys(const Problem& problem, const Launch& launch) {
+  const attention::Problem& forward = problem.forward;
+  if (!forward.has_lengths()) return;
+  cuda::launch_kernel(clear_keys, grid_for(KeySlots<tile_rows>(forward).count() * forward.kv_heads),
+                      launch, problem);
+}
+
+}  // namespace treadle::attention::backward
