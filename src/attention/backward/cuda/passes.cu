@@ -7,6 +7,7 @@
 #include "attention/backward/cuda/passes.h"
 #include "attention/cuda/faults.cuh"
 #include "cuda/convert.cuh"
+#include "cuda/instructions.cuh"
 #include "cuda/launch.cuh"
 
 namespace treadle::attention::backward {
@@ -154,7 +155,7 @@ __device__ void read_sums(const float* row, int channel, SumOrder order, float (
 }
 
 // A job is a row of one head for each team. The last rows go first: they are still in the L2.
-__global__ void __launch_bounds__(threads, 6) round_sums(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(threads) round_sums(const __grid_constant__ Params params) {
   const attention::Problem& forward = params.problem.forward;
   const Scratch& scratch = params.scratch;
   const View& dq = params.problem.dq;
@@ -177,11 +178,11 @@ __global__ void __launch_bounds__(threads, 6) round_sums(const __grid_constant__
         cuda::write_floats<pack>(forward.dtype, data, first + channel, sums);
         continue;
       }
+      const int64_t stride = cuda::unhoisted(dq.channel_stride);
 #pragma unroll
       for (int i = 0; i < pack; ++i) {
         if (channel + i >= forward.head_dim) break;
-        cuda::write_floats<1>(forward.dtype, data, first + (channel + i) * dq.channel_stride,
-                              sums + i);
+        cuda::write_floats<1>(forward.dtype, data, first + (channel + i) * stride, sums + i);
       }
     }
   }
