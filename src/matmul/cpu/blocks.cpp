@@ -95,21 +95,6 @@ void read_block(const Product& product, const Matrix& operand, const Block& bloc
   if (product.rounds(operand)) round_block(product.common_dtype(), block, floats);
 }
 
-void prefetch_block(const Matrix& matrix, const Block& block, int64_t part, int64_t parts) {
-  const bool by_rows = matrix.column_stride == 1;
-  if (!by_rows && matrix.row_stride != 1) return;
-  const Matrix corner = matrix.shifted(matrix.offset(block.first_row, block.first_column));
-  const int64_t lines = by_rows ? block.rows : block.columns;
-  const int64_t step = by_rows ? matrix.row_stride : matrix.column_stride;
-  const int64_t bytes = (by_rows ? block.columns : block.rows) * size_of(matrix.dtype);
-  for (int64_t line = lines * part / parts; line < lines * (part + 1) / parts; ++line) {
-    const std::byte* start = corner.shifted(line * step).data;
-    for (int64_t at = 0; at < bytes; at += cache_line_bytes) {
-      __builtin_prefetch(start + at, /*write=*/0, /*locality=*/2);
-    }
-  }
-}
-
 void write_block(const Product& product, const Block& block, Floats sums, Floats ups) {
   const Matrix& out = product.out;
   for (int64_t index = 0; index < block.rows; ++index) {

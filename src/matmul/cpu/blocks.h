@@ -26,9 +26,6 @@ struct Floats {
 // Reads from one of the product's operands, and fills each row's last vector with zeros.
 void read_block(const Product& product, const Matrix& operand, const Block& block, Floats floats);
 
-// Asks for part `part` of `parts` of a block to be brought to L2, if it has a dense axis.
-void prefetch_block(const Matrix& matrix, const Block& block, int64_t part, int64_t parts);
-
 // Applies the epilogue to a block of finished sums, and writes them to out. Only a gated product
 // has `ups`.
 void write_block(const Product& product, const Block& block, Floats sums, Floats ups);

@@ -8,6 +8,8 @@
 #include "cpu/simd.h"
 #include "cpu/threads.h"
 #include "matmul/cpu/blocks.h"
+#include "matmul/cpu/division.h"
+#include "matmul/cpu/prefetcher.h"
 
 namespace treadle::matmul::inline TREADLE_ISA {
 namespace {
@@ -28,20 +30,29 @@ constexpr int64_t max_block_size = 512;
 constexpr int64_t line_floats = cache_line_bytes / sizeof(float);
 constexpr int64_t a_pitch = slice_depth + line_floats;
 
+// How often, along the depth, a tile asks for some of what will be copied next.
+constexpr int64_t prefetch_depth = 32;
+
 // sums (+)= a [rows, depth] @ panel [depth, tile_columns]
 template <int rows>
-void multiply_tile(const float* a, const float* panel, int64_t depth, Floats sums, bool is_first) {
+void multiply_tile(const float* a, const float* panel, int64_t depth, Floats sums, bool is_first,
+                   Prefetcher& next_slice, Prefetcher& next_panel) {
   Vec tile[rows][tile_vectors] = {};
+  for (int64_t start = 0; start < depth; start += prefetch_depth) {
+    next_slice.step();
+    next_panel.step();
+    const int64_t end = std::min(start + prefetch_depth, depth);
 #pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k) {
-    Vec b[tile_vectors];
-    unroll<tile_vectors>(
-        [&](auto j) TREADLE_INLINE_LAMBDA { b[j] = load(panel + k * tile_columns + j * lanes); });
-    unroll<rows>([&](auto i) TREADLE_INLINE_LAMBDA {
-      const Vec value = splat(a[i * a_pitch + k]);
+    for (int64_t k = start; k < end; ++k) {
+      Vec b[tile_vectors];
       unroll<tile_vectors>(
-          [&](auto j) TREADLE_INLINE_LAMBDA { tile[i][j] = fma(value, b[j], tile[i][j]); });
-    });
+          [&](auto j) TREADLE_INLINE_LAMBDA { b[j] = load(panel + k * tile_columns + j * lanes); });
+      unroll<rows>([&](auto i) TREADLE_INLINE_LAMBDA {
+        const Vec value = splat(a[i * a_pitch + k]);
+        unroll<tile_vectors>(
+            [&](auto j) TREADLE_INLINE_LAMBDA { tile[i][j] = fma(value, b[j], tile[i][j]); });
+      });
+    }
   }
   unroll<rows * tile_vectors>([&](auto index) TREADLE_INLINE_LAMBDA {
     constexpr int i = index / tile_vectors;
@@ -67,74 +78,60 @@ void multiply_block(const Product& product, const Block& block) {
   const Scratch<float> sums(rows * sums_pitch);
   std::fill(&a[block.rows * a_pitch], &a[rows * a_pitch], 0.0F);
   const auto operand_at = [&](int64_t column) { return column < width ? product.b : product.up; };
+  const auto depth_at = [&](int64_t k) { return std::min(slice_depth, product.depth - k); };
+  const auto slice_at = [&](int64_t k) {
+    return Block{block.first_row, block.rows, k, depth_at(k)};
+  };
   const auto panel_at = [&](int64_t k, int64_t column) {
-    return Block{k, std::min(slice_depth, product.depth - k), block.first_column + column % width,
+    return Block{k, depth_at(k), block.first_column + column % width,
                  std::min<int64_t>(tile_columns, block.columns - column % width)};
   };
 
   // A depth of 0 takes one pass too, which leaves zeros.
   for (int64_t k = 0; k == 0 || k < product.depth; k += slice_depth) {
-    const int64_t depth = std::min(slice_depth, product.depth - k);
-    read_block(product, product.a, {block.first_row, block.rows, k, depth}, {a.data(), a_pitch});
+    const int64_t depth = depth_at(k);
+    const int64_t panel_steps = ceil_div(rows, tile_rows) * ceil_div(depth, prefetch_depth);
+    read_block(product, product.a, slice_at(k), {a.data(), a_pitch});
+    Prefetcher next_slice(product.a, slice_at(k + depth), panel_steps * all_columns / tile_columns);
+
     for (int64_t column = 0; column < all_columns; column += tile_columns) {
       const Block current = panel_at(k, column);
-      const int64_t next_column = (column + tile_columns) % all_columns;
-      const Block next = panel_at(next_column > 0 ? k : k + depth, next_column);
       if (current.columns < tile_columns) std::fill_n(panel.data(), depth * tile_columns, 0.0F);
       read_block(product, operand_at(column), current, {panel.data(), tile_columns});
+
+      const int64_t next = (column + tile_columns) % all_columns;
+      Prefetcher next_panel(operand_at(next), panel_at(next > 0 ? k : k + depth, next),
+                            panel_steps);
       for (int64_t row = 0; row < rows; row += tile_rows) {
-        prefetch_block(operand_at(next_column), next, row / tile_rows, ceil_div(rows, tile_rows));
         tile_for(rows - row)(&a[row * a_pitch], panel.data(), depth,
-                             {&sums[row * sums_pitch + column], sums_pitch}, k == 0);
+                             {&sums[row * sums_pitch + column], sums_pitch}, k == 0, next_slice,
+                             next_panel);
       }
     }
   }
   write_block(product, block, {sums.data(), sums_pitch}, {&sums[width], sums_pitch});
 }
 
-// An axis of out, cut into nearly equal parts between tiles.
-struct Cut {
-  int64_t size;
-  int64_t tile;
-  int64_t parts = ceil_div(size, max_block_size);
-
-  int64_t tiles() const { return ceil_div(size, tile); }
-  int64_t start(int64_t part) const {
-    return std::min(size, (part * (tiles() / parts) + std::min(part, tiles() % parts)) * tile);
-  }
-  int64_t length(int64_t part) const { return start(part + 1) - start(part); }
-};
-
-// Every block copies its own operands, so blocks stay as large and as square as they can while the
-// threads' last round of them leaves at most an eighth of the time idle.
-void share_among(int threads, int64_t products, Cut& rows, Cut& columns) {
-  while (true) {
-    const int64_t tasks = products * rows.parts * columns.parts;
-    if (8 * tasks >= 7 * round_up(tasks, threads)) return;
-    const auto room = [](const Cut& cut) {
-      return cut.parts < cut.tiles() ? cut.size / cut.parts : 0;
-    };
-    Cut& longer = room(rows) > room(columns) ? rows : columns;
-    if (room(longer) == 0) return;
-    ++longer.parts;
-  }
-}
-
 void run(const Problem& given, const Launch& launch) {
   const bool transposes = given.first.out.has_dense_columns() && !given.first.is_gated;
   const Problem problem = transposes ? given.transposed() : given;
-  const int64_t products = problem.batch.count();
-  Cut rows{problem.first.rows, tile_rows};
-  Cut columns{problem.first.columns, tile_columns};
+  const Product& first = problem.first;
+  const Division coarsest{
+      .products = problem.batch.count(),
+      .rows = {first.rows, row_step, ceil_div(first.rows, max_block_size)},
+      .columns = {first.columns, tile_columns,
+                  ceil_div(first.columns * first.projections(), max_block_size)}};
 
   // About four vector multiply-adds a nanosecond, and as long again to move each sum and each of b.
-  const double vectors = static_cast<double>(products * columns.tiles()) * tile_vectors;
+  const double vectors = static_cast<double>(coarsest.products * coarsest.columns.steps()) *
+                         tile_vectors * first.projections();
   const double steps =
-      static_cast<double>(rows.size + tile_rows) * static_cast<double>(problem.first.depth + lanes);
+      static_cast<double>(first.rows + tile_rows) * static_cast<double>(first.depth + lanes);
   const int threads = threads_for(launch.device(), vectors * steps / 4);
-  share_among(threads, products, rows, columns);
+  const Division division = coarsest.shared_among(threads);
 
-  parallel_for(threads, products * rows.parts * columns.parts, [&](int64_t task) {
+  parallel_for(threads, division.tasks(), [&](int64_t task) {
+    const auto& [products, rows, columns] = division;
     const int64_t row = task % rows.parts;
     const int64_t column = task / rows.parts % columns.parts;
     multiply_block(

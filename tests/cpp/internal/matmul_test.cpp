@@ -8,6 +8,7 @@
 #include <set>
 #include <vector>
 
+#include "matmul/cpu/division.h"
 #include "matmul/cuda/gemm_plan.h"
 #include "matmul/cuda/tile.h"
 #include "matmul/cuda/tile_grid.h"
@@ -392,6 +393,27 @@ TEST(MatmulTile, EachSumIsFedItsOwnRowAndColumn) {
   }
   EXPECT_EQ(summed.size(), tile::lines * tile::lines);
   EXPECT_EQ(*summed.rbegin(), std::pair(tile::lines - 1, tile::lines - 1));
+}
+
+TEST(MatmulDivision, CoversOutAndKeepsThreadsBusy) {
+  for (const int threads : {1, 2, 7, 12, 16, 64}) {
+    for (const int64_t rows : {17, 512, 4096}) {
+      for (const int64_t columns : {2048, 11008, 14336}) {
+        const Division coarsest{
+            1, {rows, 4, ceil_div(rows, 512)}, {columns, 32, ceil_div(columns, 512)}};
+        const Division division = coarsest.shared_among(threads);
+        for (const Cut& cut : {division.rows, division.columns}) {
+          EXPECT_EQ(cut.start(cut.parts), cut.size);
+          EXPECT_GT(cut.length(cut.parts - 1), 0);
+          EXPECT_LE(cut.length(0), 512);
+        }
+        const int64_t busiest = ceil_div(division.tasks(), threads) * division.rows.length(0) *
+                                division.columns.length(0);
+        EXPECT_LE(10 * busiest * threads, (threads > 16 || rows < 512 ? 12 : 11) * rows * columns)
+            << threads << " threads, " << rows << " x " << columns;
+      }
+    }
+  }
 }
 
 TEST(MatmulTileGrid, NumbersEachTileOnce) {
