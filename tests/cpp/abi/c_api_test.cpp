@@ -24,10 +24,13 @@ static_assert(offsetof(treadle_attention_args, out_dtype) == 232);
 static_assert(offsetof(treadle_merge_attention_args, lse) == 48);
 static_assert(offsetof(treadle_rope_args, interleaved) == 56);
 static_assert(offsetof(treadle_cache_append_args, interleaved) == 120);
-static_assert(offsetof(treadle_matmul_args, out) == 40);
-static_assert(offsetof(treadle_linear_args, out) == 40);
-static_assert(offsetof(treadle_hadamard_args, scale) == 56);
-static_assert(offsetof(treadle_hadamard_pair_args, scale) == 88);
+static_assert(offsetof(treadle_matmul_args, precision) == 68);
+static_assert(offsetof(treadle_linear_args, precision) == 48);
+static_assert(offsetof(treadle_gated_linear_args, limit) == 64);
+static_assert(offsetof(treadle_rms_norm_args, weight_offset) == 56);
+static_assert(offsetof(treadle_hadamard_args, transpose) == 72);
+static_assert(offsetof(treadle_hadamard_pair_args, transpose) == 104);
+static_assert(offsetof(treadle_hadamard_quantize_args, block) == 48);
 static_assert(offsetof(treadle_glu_args, limit) == 56);
 static_assert(offsetof(treadle_gated_args, limit) == 56);
 
@@ -174,6 +177,17 @@ TEST(Defaults, ArePythons) {
   treadle_gated_args gated;
   treadle_gated_args_init(&gated, sizeof gated);
   EXPECT_EQ(gated.activation, TREADLE_ACTIVATION_SILU);
+  treadle_matmul_args matmul;
+  treadle_matmul_args_init(&matmul, sizeof matmul);
+  EXPECT_EQ(std::tuple(matmul.alpha, matmul.beta, matmul.activation, matmul.precision),
+            std::tuple(1, 0, TREADLE_ACTIVATION_NONE, TREADLE_PRECISION_EXACT));
+  treadle_gated_linear_args fused;
+  treadle_gated_linear_args_init(&fused, sizeof fused);
+  EXPECT_EQ(std::tuple(fused.activation, fused.precision, fused.alpha, fused.limit),
+            std::tuple(TREADLE_ACTIVATION_SILU, TREADLE_PRECISION_EXACT, 1.702, 7));
+  treadle_rms_norm_args norm;
+  treadle_rms_norm_args_init(&norm, sizeof norm);
+  EXPECT_EQ(std::tuple(norm.eps, norm.weight_offset), std::tuple(1e-6, 0));
 }
 
 TEST(Defaults, StandInForFieldsThatAnOlderCallerLacks) {
@@ -184,6 +198,19 @@ TEST(Defaults, StandInForFieldsThatAnOlderCallerLacks) {
   args.struct_size = offsetof(treadle_hadamard_args, block);
   ASSERT_EQ(treadle_hadamard(Context().get(), &args, nullptr), TREADLE_OK);
   EXPECT_EQ(x, (std::array<float, 4>{2, 0, 0, 0}));
+}
+
+TEST(Defaults, GiveAMatmulWithoutAnEpilogueThePlainProduct) {
+  const float three = 3;
+  float product = 100;
+  const Tensor operand(&three, float32, {1, 1});
+  const Tensor result(&product, float32, {1, 1});
+  const treadle_tensor in = operand.view();
+  const treadle_tensor out = result.view();
+  treadle_matmul_args args{.a = &in, .b = &in, .out = &out, .alpha = 0, .beta = 1};
+  args.struct_size = offsetof(treadle_matmul_args, alpha);
+  ASSERT_EQ(treadle_matmul(Context().get(), &args, nullptr), TREADLE_OK);
+  EXPECT_EQ(product, 9);
 }
 
 TEST(Library, HasTheHeadersVersion) {

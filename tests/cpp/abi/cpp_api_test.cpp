@@ -167,6 +167,68 @@ TEST(CppApi, MatmulAndLinear) {
   EXPECT_EQ(out, (Floats{21, 43}));
 }
 
+TEST(CppApi, MatmulsEpilogue) {
+  const Floats row{1, 10};
+  const Floats matrix{1, -2, 3, -4};
+  Floats out{1000, 2000};
+  matmul(Context(), {.a = view(row, {1, 2}),
+                     .b = view(matrix, {2, 2}),
+                     .out = view(out, {1, 2}),
+                     .alpha = 2,
+                     .beta = 0.5,
+                     .activation = Activation::relu});
+  EXPECT_EQ(out, (Floats{562, 1000}));
+}
+
+TEST(CppApi, NarrowPrecision) {
+  const Context context;
+  constexpr uint16_t one = 0x3f80;  // in bfloat16, which rounds 257 to 256
+  const Floats wide{257};
+  Floats result(1);
+  const Tensor x = view(wide, {1, 1});
+  const Tensor weight(&one, bfloat16, {1, 1});
+  const Tensor out = view(result, {1, 1});
+  for (const Precision precision : {Precision::exact, Precision::narrow}) {
+    const float used = precision == Precision::exact ? 257 : 256;
+    matmul(context, {.a = x, .b = weight, .out = out, .precision = precision});
+    EXPECT_EQ(result[0], used);
+    linear(context, {.x = x, .weight = weight, .out = out, .precision = precision});
+    EXPECT_EQ(result[0], used);
+    gated_linear(context, {x, weight, weight, out, Activation::relu, precision});
+    EXPECT_EQ(result[0], used * used);
+  }
+}
+
+TEST(CppApi, GatedLinear) {
+  const Floats x{2};
+  const Floats w_gate{2, 3};
+  const Floats w_up{0.5, -9};
+  Floats out(2);
+  // With alpha = 0 and limit = 5, swiglu_oai is min(gate, 5) / 2 * (clamp(value) + 1).
+  gated_linear(Context(), {.x = view(x),
+                           .w_gate = view(w_gate, {2, 1}),
+                           .w_up = view(w_up, {2, 1}),
+                           .out = view(out),
+                           .activation = Activation::swiglu_oai,
+                           .alpha = 0,
+                           .limit = 5});
+  EXPECT_THAT(out, is_near({4, -10}));
+}
+
+TEST(CppApi, RmsNorm) {
+  const Floats weight{9, 19};
+  Floats x{3, -3};
+  Floats residual{-2, 0};
+  rms_norm(Context(), {.x = view(x),
+                       .weight = view(weight),
+                       .residual = view(residual),
+                       .out = view(x),
+                       .eps = 11,
+                       .weight_offset = 1});
+  EXPECT_EQ(residual, (Floats{1, -3}));
+  EXPECT_THAT(x, is_near({2.5, -15}));
+}
+
 TEST(CppApi, AttentionProbs) {
   const Context context;
   const Floats zeros(2);

@@ -70,6 +70,18 @@ void bind_linear(treadle_linear_args& args, Operands& operands) {
   args.out = operands.out({side, side});
 }
 
+void bind_gated_linear(treadle_gated_linear_args& args, Operands& operands) {
+  args.x = args.w_gate = args.w_up = operands.in({side, side});
+  args.out = operands.out({side, side});
+  args.activation = TREADLE_ACTIVATION_RELU;
+}
+
+void bind_rms_norm(treadle_rms_norm_args& args, Operands& operands) {
+  args.x = operands.in({side, side});
+  args.weight = operands.in({side});
+  args.out = operands.out({side, side});
+}
+
 void bind_hadamard(treadle_hadamard_args& args, Operands& operands) {
   args.x = operands.in({side, side});
   args.out = operands.out({side, side});
@@ -98,6 +110,7 @@ void bind_gated(treadle_gated_args& args, Operands& operands) {
 float mean(float input, int64_t /*index*/) { return input; }
 float uniform(float /*input*/, int64_t /*index*/) { return 1.0F / side; }
 float dot(float input, int64_t /*index*/) { return side * input * input; }
+float dot_squared(float input, int64_t index) { return dot(input, index) * dot(input, index); }
 float impulses(float input, int64_t index) { return index % hadamard_block == 0 ? 4 * input : 0; }
 float turned(float input, int64_t index) { return index % 2 == 0 ? 0 : 2 * input * input; }
 float square(float input, int64_t /*index*/) { return input * input; }
@@ -116,6 +129,8 @@ const std::vector<Operation>& operations() {
                                DESCRIBE(cache_append, mean),
                                DESCRIBE(matmul, dot),
                                DESCRIBE(linear, dot),
+                               DESCRIBE(gated_linear, dot_squared),
+                               DESCRIBE(rms_norm, mean),
                                DESCRIBE(hadamard, impulses),
                                DESCRIBE(hadamard_pair, impulses),
                                DESCRIBE(glu, square),
