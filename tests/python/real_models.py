@@ -66,8 +66,9 @@ def capture():
     tensors = {"decoder_q": q[:, :, :3], "decoder_k": k[:, :, :1], "decoder_v": v[:, :, :1]}
 
     # The first token's activations are thousands of times the others' in one layer.
-    layers = calls_of("gated", model, inputs)
-    gate, value = max((call.args for call in layers), key=lambda x: (x[0] * x[1]).abs().max())
+    calls = (call.args for call in calls_of("gated_linear", model, inputs))
+    layers = [[treadle.linear(x, weight) for weight in weights] for x, *weights in calls]
+    gate, value = max(layers, key=lambda x: (x[0] * x[1]).abs().max())
     tensors |= {"gate": gate[0, :4], "value": value[0, :4]}
 
     tokenizer, model = load(ENCODER)

@@ -1,5 +1,6 @@
 """Real architectures with random weights, patched, against Transformers' own attention."""
 
+import collections
 import copy
 import pickle
 
@@ -58,6 +59,8 @@ def build(architecture, device="cpu", kind="AutoModelForCausalLM", **options):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.normal_(std=0.1)
+        elif name.endswith("norm.weight"):
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model.to(str(device)).eval()
 
 
@@ -105,9 +108,13 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(treadle, name, recording)
 
-    for name in ("attention", "linear", "gated", "glu"):
+    for name in ("attention", "linear", "gated_linear", "gated", "glu", "rms_norm"):
         record(name)
     return recorded
+
+
+def counts(calls):
+    return collections.Counter(name for name, *_ in calls)
 
 
 def count(calls, operation):
@@ -268,7 +275,7 @@ def test_each_call_of_a_patched_llama_meets_the_accuracy_rule(device, dtype, pad
     mask[0, :41] = padding == "none"
     model.generate(ids, attention_mask=mask, max_new_tokens=2, do_sample=False)
 
-    assert [count(calls, name) for name in ("attention", "gated", "linear")] == [4, 4, 30]
+    assert counts(calls) == {"attention": 4, "gated_linear": 4, "linear": 22, "rms_norm": 10}
     for name, arguments, options, result in calls:
         assert_accurate(result, getattr(reference, name)(*arguments, **options), name)
 
@@ -306,14 +313,81 @@ def test_register_alone_replaces_only_attention(tmp_path, calls):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "gate", "linears"),
-    [("llama", "gated", 15), ("gemma3_text", "gated", 15), ("phi3", "glu", 9), ("gpt2", None, 9)],
+    ("architecture", "options", "expected"),
+    [
+        ("llama", {}, {"linear": 11, "gated_linear": 2, "rms_norm": 5}),
+        ("llama", {"mlp_bias": True}, {"linear": 15, "gated": 2, "rms_norm": 5}),
+        ("gemma3_text", {}, {"linear": 11, "gated_linear": 2, "rms_norm": 13}),
+        ("olmo2", {}, {"linear": 11, "gated_linear": 2, "rms_norm": 9}),
+        ("phi3", {}, {"linear": 7, "gated_linear": 2, "rms_norm": 5}),
+        ("gpt2", {}, {"linear": 9}),
+    ],
 )
-def test_patch_reaches_every_layer(architecture, gate, linears, calls):
-    integration.patch(integration.patch(build(architecture)))(tokens((1, 4)))
-    assert count(calls, "attention") == 2
-    assert count(calls, "linear") == linears
-    assert [name for name, *_ in calls if name in ("gated", "glu")] == [gate] * 2 * bool(gate)
+def test_patch_reaches_every_layer(architecture, options, expected, calls):
+    stock, patched = stock_and_patched(architecture, **options)
+    ids = tokens((1, 4))
+    assert_same(integration.patch(patched)(ids).logits, stock(ids).logits)
+    assert counts(calls) == {"attention": 2, **expected}
+
+
+@pytest.mark.parametrize(("architecture", "name"), [("llama", "up_proj"), ("phi3", "gate_up_proj")])
+@pytest.mark.parametrize("change", ["hook", "pre_hook", "forward", "adapter"])
+def test_a_projection_that_is_changed_later_is_still_called(architecture, name, change, calls):
+    stock, patched = stock_and_patched(architecture)
+    for model in stock, patched:
+        mlp = model.model.layers[0].mlp
+        layer = getattr(mlp, name)
+        if change == "hook":
+            layer.register_forward_hook(lambda _, __, result: 2 * result)
+        elif change == "pre_hook":
+            layer.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+        elif change == "forward":
+            layer.forward = lambda x, own=layer.forward: 2 * own(x)
+        else:
+            setattr(mlp, name, torch.nn.Sequential(layer, torch.nn.Tanh()))
+    ids = tokens((1, 4))
+    assert_same(patched(ids).logits, stock(ids).logits)
+    assert count(calls, "gated_linear") == 1
+
+
+def rms(x, axis=-1, power=2):
+    return x * torch.rsqrt(x.pow(power).mean(axis, keepdim=True) + 0.25)
+
+
+# Each is a function of x and the weight, and whether it is Treadle's rms_norm.
+NORMS = {
+    "llama": (lambda x, w: w * rms(x.to(torch.float32)).to(x.dtype), True),
+    "gemma": (lambda x, w: (rms(x.float()) * (1.0 + w.float())).type_as(x), True),
+    "stays_float32": (lambda x, w: w * rms(x.float()), False),
+    "centred": (lambda x, w: w * rms(x - x.mean(-1, keepdim=True)).type_as(x), False),
+    "scaled": (lambda x, w: 2 * w * rms(x).type_as(x), False),
+    "biased": (lambda x, w: w * rms(x).type_as(x) + w, False),
+    "other_axis": (lambda x, w: w * rms(x, axis=-2).type_as(x), False),
+    "other_power": (lambda x, w: w * rms(x, power=4).type_as(x), False),
+    "truncated": (lambda x, w: (w * rms(x).to(torch.int32)).type_as(x), False),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_is_known_by_what_it_computes(name, calls):
+    function, is_replaced = NORMS[name]
+    model = build("llama", num_hidden_layers=1).half()
+
+    class Changed(type(model.model.norm)):
+        def forward(self, x):
+            return function(x, self.weight)
+
+    model.model.norm.__class__ = Changed
+    norm, x = integration.patch(model).model.norm, torch.randn(3, 128).half()
+    torch.testing.assert_close(norm(x), function(x, norm.weight), rtol=2e-3, atol=1e-5)
+    assert count(calls, "rms_norm") == is_replaced
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_norm_of_mixed_dtypes_keeps_the_models_own_rule(architecture):
+    stock, patched = stock_and_patched(architecture)
+    x = torch.randn(3, 128).bfloat16()
+    torch.testing.assert_close(patched.model.norm(x), stock.model.norm(x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("change", ["scaled", "in_place", "swapped", "untraceable"])

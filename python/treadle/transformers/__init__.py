@@ -1,8 +1,8 @@
 """Runs Hugging Face Transformers models on Treadle, for inference.
 
 `register()` adds attn_implementation="treadle". `patch(model)` selects it in a loaded model, and
-routes the model's linear layers and gated MLPs through Treadle too. `Cache` is a paged cache for
-such a model, which may be quantized.
+routes the model's linear layers, gated MLPs and RMS norms through Treadle too. `Cache` is a paged
+cache for such a model, which may be quantized.
 """
 
 from typing import Any, TypeVar
@@ -29,9 +29,9 @@ def register() -> None:
 
 
 def patch(model: Model) -> Model:
-    """Routes a model's attention, linear layers and gated MLPs through Treadle, and returns it.
+    """Routes a model's attention, linear layers, gated MLPs and RMS norms through Treadle.
 
-    The model is changed in place. Its parameters and their names stay as they are.
+    The model is changed in place, and returned. Its parameters and their names stay as they are.
     """
     if not isinstance(model, PreTrainedModel):
         raise DTypeError(f"patch: model is a {type(model).__name__}, but must be a PreTrainedModel")

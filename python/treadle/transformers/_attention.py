@@ -7,8 +7,8 @@ from torch import Tensor
 
 from treadle._errors import InvalidValueError, UnsupportedError, refuse_options
 from treadle.transformers._cache import Cached
-from treadle.transformers._layers import autocast
 from treadle.transformers._layouts import Dense, Layout, Packed
+from treadle.transformers._linear import autocast
 from treadle.transformers._masks import Mask, Offsets, layout_of_tensor
 
 # Keywords that change the result. Models also pass on many that have nothing to do with attention.
