@@ -2,7 +2,7 @@ treadle_sources(api.cpp kernels.cpp problem.cpp cuda/gemm_plan.cpp cuda/staged_p
   cuda/steps.cpp cuda/two_step.cpp)
 treadle_cuda_sources(cuda/cublaslt.cpp cuda/staged.cu cuda/tiled.cu cuda/tiled_dense.cu)
 treadle_cpu_sources(cpu/blocks.cpp cpu/few_rows.cpp cpu/packed.cpp)
-foreach(folder cuda/few_rows sm90)
+foreach(folder cuda/few_rows sm90 thin)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -12,6 +12,7 @@ TREADLE_DECLARE_CPU_ROWS(packed)
 KernelTable<Problem> kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
+      &sm90_thin,
       &cublaslt,
       &sm90_narrow,
       &sm90_wide,
@@ -27,9 +28,13 @@ KernelTable<Problem> kernels() {
 KernelTable<Problem> gated_kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-      &sm90_narrow, &sm90_wide, &cuda_two_step,
+      &sm90_thin,
+      &sm90_narrow,
+      &sm90_wide,
+      &cuda_two_step,
 #endif
-      TREADLE_CPU_ROWS(few_rows), TREADLE_CPU_ROWS(packed)};
+      TREADLE_CPU_ROWS(few_rows),
+      TREADLE_CPU_ROWS(packed)};
   return table;
 }
 

@@ -18,6 +18,16 @@ def is_specialist(kernel):
     return not (is_general(kernel) or kernel == "cublaslt" or kernel.startswith("few_rows"))
 
 
+def integers(shape, dtype, seed):
+    """Values from -1 to 1, in aligned rows with NaN between them."""
+    values = np.random.default_rng(seed).integers(-1, 2, shape).astype(np.float32).astype(dtype)
+    return padded(values, 8 + -shape[-1] % 8)
+
+
+def project(x, weight):
+    return x.double() @ weight.double().mT
+
+
 class Draw:
     """The parts of one call. Most calls are dense and aligned, as the fast kernels need."""
 

@@ -1,10 +1,10 @@
 """The Hopper matmul kernel's tiles, pairs and rounds, on integers whose sums are exact."""
 
-import numpy as np
 import pytest
 
 import treadle
-from harness import assert_equal, each_half_dtype, kernels, on_gpu, padded
+from harness import assert_equal, each_half_dtype, kernels, on_gpu
+from products import integers, project
 
 pytestmark = [on_gpu, pytest.mark.parametrize("kernel", ["sm90_narrow", "sm90_wide"])]
 
@@ -24,16 +24,6 @@ SIZES = [
 def needs_hopper(device, kernel):
     if kernel not in kernels("matmul", device):
         pytest.skip("needs a Hopper GPU")
-
-
-def integers(shape, dtype, seed):
-    """Values from -1 to 1, in aligned rows with NaN between them."""
-    values = np.random.default_rng(seed).integers(-1, 2, shape).astype(np.float32).astype(dtype)
-    return padded(values, 8 + -shape[-1] % 8)
-
-
-def project(x, weight):
-    return x.double() @ weight.double().mT
 
 
 @each_half_dtype

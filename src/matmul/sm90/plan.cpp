@@ -7,32 +7,6 @@ namespace {
 
 using cuda::sm90::RowMap;
 
-// Coordinates and the numbers of tiles have 32 bits, with room to round up.
-constexpr int64_t size_limit = int64_t{1} << 30;
-
-// Batch axis 0 or 1, which has size 1 if the problem lacks it.
-Axis batch_axis(const Problem& problem, int axis) {
-  return axis < problem.batch.rank ? problem.batch.axes.at(axis) : Axis{};
-}
-
-// A matrix of each product, whose rows are dense.
-RowMap::Tensor tensor_of(const Problem& problem, const Matrix& matrix, int64_t Offsets::*operand,
-                         int64_t rows, int64_t columns) {
-  const Axis outer = batch_axis(problem, 0);
-  const Axis inner = batch_axis(problem, 1);
-  return {.data = matrix.data,
-          .batch = {outer.size, outer.stride.*operand},
-          .row = {rows, rows == 1 ? 0 : matrix.row_stride},
-          .head = {inner.size, inner.stride.*operand},
-          .channels = static_cast<int>(columns),
-          .ragged = false};
-}
-
-RowMap::Tensor a_of(const Problem& problem) {
-  const Product& product = problem.first;
-  return tensor_of(problem, product.a, &Offsets::a, product.rows, product.depth);
-}
-
 RowMap::Tensor weights_of(const Problem& problem, const Matrix& weights) {
   const Product& product = problem.first;
   return tensor_of(problem, weights.transposed(), &Offsets::b, product.columns, product.depth);
@@ -41,10 +15,6 @@ RowMap::Tensor weights_of(const Problem& problem, const Matrix& weights) {
 RowMap::Tensor out_of(const Problem& problem) {
   const Product& product = problem.first;
   return tensor_of(problem, product.out, &Offsets::out, product.rows, product.columns);
-}
-
-const Matrix& second_weights(const Product& product) {
-  return product.is_gated ? product.up : product.b;
 }
 
 Store store_of(const Problem& problem) {
@@ -63,6 +33,31 @@ RowMap operand_map(const RowMap::Tensor& tensor, int tile_size) {
 }
 
 }  // namespace
+
+Axis batch_axis(const Problem& problem, int axis) {
+  return axis < problem.batch.rank ? problem.batch.axes.at(axis) : Axis{};
+}
+
+RowMap::Tensor tensor_of(const Problem& problem, const Matrix& matrix, int64_t Offsets::*operand,
+                         int64_t rows, int64_t columns) {
+  const Axis outer = batch_axis(problem, 0);
+  const Axis inner = batch_axis(problem, 1);
+  return {.data = matrix.data,
+          .batch = {outer.size, outer.stride.*operand},
+          .row = {rows, rows == 1 ? 0 : matrix.row_stride},
+          .head = {inner.size, inner.stride.*operand},
+          .channels = static_cast<int>(columns),
+          .ragged = false};
+}
+
+RowMap::Tensor a_of(const Problem& problem) {
+  const Product& product = problem.first;
+  return tensor_of(problem, product.a, &Offsets::a, product.rows, product.depth);
+}
+
+const Matrix& second_weights(const Product& product) {
+  return product.is_gated ? product.up : product.b;
+}
 
 Arguments::Arguments(const Problem& problem, int width)
     : a(operand_map(a_of(problem), tile_rows)),

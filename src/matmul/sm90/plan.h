@@ -18,6 +18,9 @@ inline constexpr int halves = pair_blocks;
 inline constexpr int piece_rows = 16;
 inline constexpr int piece_columns = 64;
 
+// Coordinates and the numbers of tiles have 32 bits, with room to round up.
+inline constexpr int64_t size_limit = int64_t{1} << 30;
+
 // How results reach out.
 enum class Store : uint8_t {
   tma,          // 16-bit rows, aligned and dense
@@ -39,6 +42,17 @@ struct Arguments {
   int steps;
   Store store;
 };
+
+// Batch axis 0 or 1, which has size 1 if the problem lacks it.
+Axis batch_axis(const Problem& problem, int axis);
+
+// A matrix of each product, whose rows are dense.
+cuda::sm90::RowMap::Tensor tensor_of(const Problem& problem, const Matrix& matrix,
+                                     int64_t Offsets::*operand, int64_t rows, int64_t columns);
+cuda::sm90::RowMap::Tensor a_of(const Problem& problem);
+
+// The up projection's, or b again.
+const Matrix& second_weights(const Product& product);
 
 // Why the kernel cannot serve the problem, or null if it can. What follows needs one that it can.
 const char* refuse(const Problem& problem, const Device& device);
