@@ -317,7 +317,7 @@ TEST(MatmulDispatch, PrefersCublasLtWhereItServes) {
   const auto chosen = [&](const Problem& problem) {
     return select_kernel(kernels(), problem, gpu, nullptr).name;
   };
-  const Problem plain = Call{dense({80, 16}), dense({16, 24}), dense({80, 24}), true}.problem();
+  const Problem plain = Call{dense({80, 16}), dense({16, 72}), dense({80, 72}), true}.problem();
   EXPECT_STREQ(chosen(plain), "cublaslt");
   EXPECT_EQ(cublaslt.workspace_bytes(plain, gpu), 4 << 20);
 
@@ -325,7 +325,7 @@ TEST(MatmulDispatch, PrefersCublasLtWhereItServes) {
   refused.fill(plain);
   refused[0].first.depth = 0;
   refused[1].first.a.column_stride = 2;
-  refused[2].first.b.row_stride = -24;
+  refused[2].first.b.row_stride = -72;
   refused[3].first.a.row_stride = 15;
   refused[4].first.epilogue.bias.dtype = DType::float32;
   refused[5].first.epilogue.bias.column_stride = 2;
