@@ -294,6 +294,12 @@ struct HadamardPairArgs {
   const char* kernel = nullptr;
 };
 
+struct HadamardQuantizeArgs {
+  Tensor x{}, pre{}, values{}, scales{};
+  int64_t block = 0;
+  const char* kernel = nullptr;
+};
+
 struct GluArgs {
   Tensor x{}, out{};
   int64_t dim = -1;
@@ -512,6 +518,17 @@ inline auto lower(const HadamardPairArgs& given, Views& view) {
   return call;
 }
 
+inline auto lower(const HadamardQuantizeArgs& given, Views& view) {
+  Call call(treadle_hadamard_quantize_args_init, treadle_hadamard_quantize_plan,
+            treadle_hadamard_quantize);
+  call.args.x = view(given.x);
+  call.args.pre = view(given.pre);
+  call.args.values = view(given.values);
+  call.args.scales = view(given.scales);
+  call.args.block = given.block;
+  return call;
+}
+
 inline auto lower(const GluArgs& given, Views& view) {
   Call call(treadle_glu_args_init, treadle_glu_plan, treadle_glu);
   call.args.x = view(given.x);
@@ -611,6 +628,11 @@ inline void hadamard(const Context& context, const HadamardArgs& args, Launch la
 
 inline void hadamard_pair(const Context& context, const HadamardPairArgs& args,
                           Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void hadamard_quantize(const Context& context, const HadamardQuantizeArgs& args,
+                              Launch launch = {}) {
   detail::run(context, args, launch);
 }
 

@@ -371,6 +371,32 @@ Object hadamard_pair(PyObject* const* arguments) {
   return call.finish<treadle_hadamard_pair_plan, treadle_hadamard_pair>(args, first, second);
 }
 
+Object hadamard_quantize(PyObject* const* arguments) {
+  static constexpr Choice code_names[] = {{"int8", 0}, {"fp8", 1}, {"float8_e4m3fn", 1}};
+  static constexpr treadle_dtype codes[] = {int8, float8};
+  const auto [x, dtype, block, pre, values, scales, kernel] = unpack<7>(arguments);
+  Call call("hadamard_quantize", kernel);
+  auto args = defaults(treadle_hadamard_quantize_args_init);
+  args.x = call.input(x, "x");
+  args.pre = call.optional_input(pre, "pre");
+  args.block = block_of(call, block);
+
+  Shape shape(*args.x);
+  const treadle_dtype code = codes[call.choice(dtype, "dtype", code_names)];
+  const Result first = call.output(values, "values", shape, code);
+  if (first.tensor->dtype != code) {
+    call.refuse(
+        TREADLE_INVALID_DTYPE, "dtype",
+        std::string(code == int8 ? "is int8" : "is fp8") + ", but out[0] has another dtype");
+  }
+  shape.set(-1, shape[-1] / std::max<int64_t>(args.block != 0 ? args.block : shape[-1], 1));
+  const Result second = call.output(scales, "scales", shape, float32);
+  args.values = first.tensor;
+  args.scales = second.tensor;
+  return call.finish<treadle_hadamard_quantize_plan, treadle_hadamard_quantize>(args, first,
+                                                                                second);
+}
+
 // ---- Gated activations -------------------------------------------------------------------------
 
 Object glu(PyObject* const* arguments) {
@@ -434,6 +460,7 @@ PyMethodDef* operations() {
                                 method<gated_linear, 10>("gated_linear"),
                                 method<hadamard, 9>("hadamard"),
                                 method<hadamard_pair, 13>("hadamard_pair"),
+                                method<hadamard_quantize, 7>("hadamard_quantize"),
                                 method<glu, 8>("glu"),
                                 method<gated, 7>("gated"),
                                 method<rms_norm, 7>("rms_norm"),

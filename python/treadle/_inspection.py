@@ -25,6 +25,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         "gated_linear",
         "hadamard",
         "hadamard_pair",
+        "hadamard_quantize",
         "glu",
         "gated",
         "rms_norm",

@@ -93,6 +93,16 @@ def hadamard_pair(
     kernel: _Kernel,
     /,
 ) -> Any: ...
+def hadamard_quantize(
+    x: _Array,
+    dtype: str,
+    block: int | None,
+    pre: _Array,
+    values: _Array,
+    scales: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
 def glu(
     x: _Array,
     dim: int,

@@ -323,6 +323,27 @@ def hadamard_pair(
     return results
 
 
+def hadamard_quantize(
+    x: Array,
+    dtype: object,
+    *,
+    block: int | None = None,
+    pre: Array | None = None,
+    out: Sequence[Array | None] | None = None,
+    kernel: str | None = None,
+) -> tuple[Array, Array]:
+    """`hadamard` of x [..., N], quantized in the same pass, as (values, scales).
+
+    `dtype` is int8 or float8_e4m3fn (also "fp8"). `scales` is float32 [..., N / block], and each
+    block of the transform is its values times its scale. `out` is a pair.
+    """
+    values, scales = _pair("hadamard_quantize", "out", out)
+    results: tuple[Array, Array] = _eager(_native.hadamard_quantize)(
+        x, dtype_name(dtype), block, pre, values, scales, kernel
+    )
+    return results
+
+
 def glu(
     x: Array,
     dim: int = -1,

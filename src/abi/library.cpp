@@ -34,7 +34,7 @@ void for_each_table(const Visitor& visit) {
   visit(Names{"attention_probs"}, attention::probs::kernels());
   visit(Names{"cache_append"}, cache::kernels());
   visit(Names{"glu", "gated"}, glu::kernels());
-  visit(Names{"hadamard", "hadamard_pair"}, hadamard::kernels());
+  visit(Names{"hadamard", "hadamard_pair", "hadamard_quantize"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());
   visit(Names{"gated_linear"}, matmul::gated_kernels());
   visit(Names{"merge_attention"}, merge::kernels());

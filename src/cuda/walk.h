@@ -35,8 +35,8 @@ struct Slice {
   }
 };
 
-// Visits slices of 1 to `most` elements that cover `whole`. `most` is a power of two, and rows are
-// cut only at its multiples.
+// Visits slices of 1 to `most` elements that cover `whole`. Rows are cut only at multiples of
+// `most`.
 template <size_t operands, class Visitor>
 void for_each_slice(const Slice<operands>& whole, const Visitor& visit,  // NOLINT(*-recursion)
                     int64_t most = most_walk_elements) {

@@ -1,29 +1,11 @@
 // The C entry points of `glu` and `gated`, and the checks that every caller and back end shares.
-#include <cmath>
-#include <limits>
-
+#include "core/gating.h"
 #include "core/operation.h"
 #include "core/overlap.h"
 #include "glu/kernels.h"
 
 namespace treadle::glu {
 namespace {
-
-constexpr double default_alpha = 1.702;
-constexpr double default_limit = 7;
-
-Gating gating_of(int32_t activation, double alpha, double limit) {
-  constexpr double largest = std::numeric_limits<float>::max();
-  require(activation >= TREADLE_ACTIVATION_SIGMOID && activation <= TREADLE_ACTIVATION_SWIGLU_OAI,
-          "activation is ", activation, ", but must be a TREADLE_ACTIVATION constant");
-  // Kernels multiply it by log2(e).
-  require(std::abs(alpha) <= largest / 2, "alpha is ", alpha,
-          ", but must be within float32's range");
-  require(limit >= 0, "limit is ", limit, ", but must be zero or more");
-  return {.activation = static_cast<Activation>(activation),
-          .alpha = static_cast<float>(alpha),
-          .limit = static_cast<float>(limit)};
-}
 
 Problem problem_of(const Tensor& gate, const Tensor& value, const Tensor& out, Gating gating) {
   require_same_dtype(out, gate);
@@ -66,7 +48,7 @@ Problem validate_glu(const treadle_glu_args& args, const TensorReader& reader) {
   const bool interleaved = args.gate == TREADLE_GATE_EVEN;
   const Problem problem = problem_of(half_of(x, axis, gate_half, interleaved),
                                      half_of(x, axis, 1 - gate_half, interleaved), out,
-                                     gating_of(args.activation, args.alpha, args.limit));
+                                     read_gating(args.activation, args.alpha, args.limit));
   if (!reader.planning()) require_no_overlap(out, {&x});
   return problem;
 }
@@ -81,7 +63,7 @@ Problem validate_gated(const treadle_gated_args& args, const TensorReader& reade
 
   const Tensor out = reader.required(args.out, "out");
   const Problem problem =
-      problem_of(gate, value, out, gating_of(args.activation, args.alpha, args.limit));
+      problem_of(gate, value, out, read_gating(args.activation, args.alpha, args.limit));
   if (!reader.planning()) {
     const Tensor absent;
     require_no_overlap(out, {is_same_view(out, gate) ? &absent : &gate,
@@ -95,16 +77,16 @@ constexpr Operation<treadle_glu_args, Problem> glu_operation{
     .defaults = {.dim = -1,
                  .activation = TREADLE_ACTIVATION_SIGMOID,
                  .gate = TREADLE_GATE_SECOND,
-                 .alpha = default_alpha,
-                 .limit = default_limit},
+                 .alpha = default_gating_alpha,
+                 .limit = default_gating_limit},
     .validate = validate_glu,
     .kernels = kernels};
 
 constexpr Operation<treadle_gated_args, Problem> gated_operation{
     .name = "gated",
     .defaults = {.activation = TREADLE_ACTIVATION_SILU,
-                 .alpha = default_alpha,
-                 .limit = default_limit},
+                 .alpha = default_gating_alpha,
+                 .limit = default_gating_limit},
     .validate = validate_gated,
     .kernels = kernels};
 

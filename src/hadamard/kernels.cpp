@@ -9,7 +9,9 @@ KernelTable<Problem> kernels() {
 #ifdef TREADLE_WITH_CUDA
       &sm90_mma,
       &cuda_dense,
-      &cuda_strided,
+      &sm80_panels,
+      &cuda_shared,
+      &cuda_workspace,
 #endif
       TREADLE_CPU_ROWS(vector),
   };

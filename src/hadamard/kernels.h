@@ -1,4 +1,4 @@
-// The kernel table of `hadamard` and `hadamard_pair`.
+// The kernel table of `hadamard`, `hadamard_pair` and `hadamard_quantize`.
 #pragma once
 
 #include "core/kernel.h"
@@ -9,7 +9,9 @@ namespace treadle::hadamard {
 
 extern const Kernel<Problem> sm90_mma;
 extern const Kernel<Problem> cuda_dense;
-extern const Kernel<Problem> cuda_strided;
+extern const Kernel<Problem> sm80_panels;
+extern const Kernel<Problem> cuda_shared;
+extern const Kernel<Problem> cuda_workspace;
 TREADLE_DECLARE_CPU_ROWS(vector)
 
 KernelTable<Problem> kernels();

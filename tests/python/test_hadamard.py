@@ -1,7 +1,9 @@
 """`hadamard` and `hadamard_pair` against float64, for every kernel."""
 
 import functools
+import itertools
 import math
+import zlib
 
 import numpy as np
 import pytest
@@ -10,6 +12,16 @@ from hypothesis import strategies as st
 
 import treadle
 from calls import assert_follows_the_current_stream, assert_refused, was_served
+from hadamard_cases import (
+    BLOCKS,
+    POWERS,
+    TYPICAL_BLOCKS,
+    ones,
+    skip_without_room,
+    takes_any_layout,
+    takes_dense,
+    then_zeros,
+)
 from harness import (
     CUDA,
     DTYPES,
@@ -20,6 +32,7 @@ from harness import (
     each_distribution,
     each_dtype,
     each_kernel,
+    manual_examples,
     misaligned,
     on_gpu,
     padded,
@@ -30,23 +43,12 @@ from treadle import reference
 
 each_hadamard_kernel = each_kernel("hadamard")
 
-BLOCKS = [2**power for power in range(11)]
 
-
-def takes_any_call(kernel):
-    return kernel not in ("sm90_mma", "cuda_dense")
-
-
-def takes_dense(kernel, dtype, block=128, has_factors=False):
-    """Whether a kernel must serve a call whose rows are dense and aligned."""
-    return kernel != "sm90_mma" or (dtype != "float32" and block >= 32 and not has_factors)
-
-
-def check(device, kernel, x, pre=None, post=None, out=None, **options):
+def check(device, kernel, x, pre=None, post=None, out=None, base=None, **options):
     """Holds one call to the reference. `out` is a layout. False if the kernel declines."""
     out = device.output(x.shape, x.dtype) if out is None else device.output_like(out)
-    x, pre, post = device.put(x, pre, post)
-    options |= {"pre": pre, "post": post}
+    x, pre, post, base = device.put(x, pre, post, base)
+    options |= {"pre": pre, "post": post, "base": base}
     if not was_served(treadle.hadamard, x, out=out, kernel=kernel, **options):
         return False
     label = f"{tuple(x.shape)}, block {options.get('block')}:"
@@ -54,8 +56,8 @@ def check(device, kernel, x, pre=None, post=None, out=None, **options):
     return True
 
 
-def then_zeros(first, length):
-    return np.r_[first, np.zeros(length - 1)]
+def random_signs(order, dtype="float32"):
+    return np.where(sample((order, order), seed=order) < 0, -1, 1).astype(dtype)
 
 
 # ---- Values ----
@@ -63,7 +65,7 @@ def then_zeros(first, length):
 
 @each_hadamard_kernel
 def test_the_matrix_is_sylvesters(device, kernel):
-    for block in BLOCKS[5:]:
+    for block in POWERS[5:11]:
         index = np.arange(block)
         common_bits = sum((index[:, None] & index) >> bit & 1 for bit in range(10))
         identity = device.put(np.eye(block, dtype=np.float16))
@@ -74,15 +76,31 @@ def test_the_matrix_is_sylvesters(device, kernel):
 @each_hadamard_kernel
 @each_dtype
 def test_every_block(device, kernel, dtype):
+    skip_without_room(device, kernel)
     for block in BLOCKS:
-        x = sample((5, 3 * max(block, 8)), dtype)
+        x = sample((5, 3 * max(block, 8)) if block <= 1024 else (3, block), dtype)
         assert check(device, kernel, x, block=block) == takes_dense(kernel, dtype, block)
+
+
+@each_hadamard_kernel
+@pytest.mark.parametrize("block", [96, 2048, 28 * 512])
+def test_more_tiles_than_a_gpu_holds_at_once(device, kernel, block):
+    skip_without_room(device, kernel)
+    if not takes_dense(kernel, "bfloat16", block):
+        pytest.skip("the kernel is for other blocks")
+    distinct = sample((7, block), "bfloat16")
+    copies = (2**24 if device.is_gpu else 2**20) // distinct.size
+    x = device.put(np.tile(distinct, (copies, 1, 1)))
+    expected = reference.hadamard(x[0])
+    treadle.hadamard(x, out=x, kernel=kernel)
+    assert_accurate(x[0], expected)
+    assert (x == x[0]).all()
 
 
 @each_hadamard_kernel
 @each_dtype
 def test_sizes_around_the_tiles(device, kernel, dtype):
-    # In blocks of 32: the CPU's runs are 8, the GPU's tiles 32 or 128, and the last has threads.
+    # In blocks of 32: the CPU's runs are 8, the GPU's tiles 16, 32 or 128. The last has threads.
     for blocks in (1, 2, 7, 8, 9, 31, 32, 33, 127, 128, 129, 257, 9001):
         served = check(device, kernel, sample((blocks, 32), dtype))
         assert served == takes_dense(kernel, dtype)
@@ -101,10 +119,12 @@ def test_distributions_and_scales(device, kernel, dtype, distribution):
 @each_dtype
 @pytest.mark.parametrize("factor_dtype", list(DTYPES))
 def test_pre_and_post(device, kernel, dtype, factor_dtype):
-    pre, post = (sample(1216, factor_dtype, seed=seed) for seed in (1, 2))
-    for factors in ((pre, None), (None, post), (pre, post)):
-        served = check(device, kernel, sample((9, 1216), dtype), *factors, block=64)
-        assert served == takes_dense(kernel, dtype, has_factors=True)
+    for block, length in ((64, 1216), (160, 480), (5120, 10240)):
+        x = sample((3, length), dtype)
+        pre, post = (sample(length, factor_dtype, seed=seed) for seed in (1, 2))
+        for factors in ({"pre": pre}, {"post": post}, {"pre": pre, "post": post}):
+            served = check(device, kernel, x, block=block, **factors)
+            assert served == takes_dense(kernel, dtype, block, **dict.fromkeys(factors, True))
 
 
 @each_hadamard_kernel
@@ -129,21 +149,37 @@ def test_nan_and_infinity_stay_in_their_blocks(device, kernel):
     x = sample((2, 256), "float16")
     x[0, 40], x[1, 255] = np.nan, -np.inf
     assert check(device, kernel, x, block=32)
+    x = sample((3, 480), "float16")
+    x[0, 170], x[1, 479] = np.nan, np.inf
+    assert check(device, kernel, x, block=160) == takes_dense(kernel, "float16", 160)
 
 
 @st.composite
 def any_call(draw, may_reverse):
-    """The arguments of `check`, and the block."""
-    block = draw(st.sampled_from(BLOCKS))
-    shape = (*draw(st.lists(st.integers(1, 4), max_size=3)), block * draw(st.integers(1, 5)))
-    x = sample(shape, draw(st.sampled_from(list(DTYPES))))
+    """The arguments of `check`."""
+    order = draw(st.none() | st.none() | st.integers(1, 45))
+    if order is None:
+        block = draw(st.sampled_from([block for block in BLOCKS if block <= 4096]))
+    else:
+        block = order * draw(st.sampled_from(POWERS[:8]))
+    outer = draw(st.lists(st.integers(1, 4), max_size=3 if block <= 1024 else 1))
+    shape = (*outer, block * draw(st.integers(1, 5)))
+    dtypes = st.sampled_from(list(DTYPES))
+    x = sample(shape, draw(dtypes))
 
     def factors(seed):
         dtype = draw(st.sampled_from([None, None, *DTYPES]))
         return dtype and draw(stored(sample(shape[-1], dtype, seed=seed), may_reverse))
 
-    out = draw(stored(x, may_reverse, may_broadcast=False))
-    return draw(stored(x, may_reverse)), factors(1), factors(2), out, block
+    return {
+        "x": draw(stored(x, may_reverse)),
+        "pre": factors(1),
+        "post": factors(2),
+        "out": draw(stored(x, may_reverse, may_broadcast=False)),
+        "base": order and draw(stored(random_signs(order, draw(dtypes)), may_reverse)),
+        "block": block,
+        "transpose": draw(st.booleans()),
+    }
 
 
 @each_hadamard_kernel
@@ -151,8 +187,27 @@ def test_any_shapes_and_strides(device, kernel):
     @settings(max_examples=100, suppress_health_check=list(HealthCheck))
     @given(any_call(may_reverse=not device.is_gpu))
     def check_call(call):
-        *tensors, block = call
-        assert check(device, kernel, *tensors, block=block) or not takes_any_call(kernel)
+        assert check(device, kernel, **call) or not takes_any_layout(kernel)
+
+    check_call()
+
+
+@each_hadamard_kernel
+def test_any_dense_rows(device, kernel):
+    # The kernels that need aligned rows get few of the calls above.
+    @settings(max_examples=40, suppress_health_check=list(HealthCheck))
+    @given(
+        block=st.sampled_from(
+            [b for b in BLOCKS if b <= 8192 and takes_dense(kernel, "float16", b)]
+        ),
+        outer=st.lists(st.integers(1, 3), max_size=2),
+        runs=st.integers(1, 5),
+        gaps=st.tuples(*[st.sampled_from([0, 8, 40])] * 2),
+        dtype=st.sampled_from(["float16", "bfloat16"]),
+    )
+    def check_call(block, outer, runs, gaps, dtype):
+        x = sample((*outer, math.lcm(block, 8) * runs), dtype)
+        assert check(device, kernel, padded(x, gaps[0]), out=padded(x, gaps[1]), block=block)
 
     check_call()
 
@@ -169,6 +224,75 @@ def test_dense_calls_reach_the_dense_kernels(device):
     x, pre = device.put(sample((4, 128), "bfloat16"), sample(128))
     assert treadle.explain("hadamard", x).kernel == treadle.kernels("hadamard", device.name)[0]
     assert treadle.explain("hadamard", x, pre=pre).kernel == "cuda_dense"
+    if device.torch.cuda.get_device_capability() >= (8, 0):
+        for block in (2048, 5120, 14336):
+            x = device.put(sample((4, block), "bfloat16"))
+            assert treadle.explain("hadamard", x).kernel == "sm80_panels"
+
+
+# ---- Bases ----
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("order", "checksum"), [(12, 587766850), (20, 575189671), (28, 3597023286)]
+)
+def test_built_in_bases_are_orthogonal_and_never_change(device, order, checksum):
+    identity = device.put(np.eye(order, dtype=np.float16))
+    matrix = device.get(treadle.hadamard(identity, scale=math.sqrt(order))).T.astype(int)
+    assert_equal(abs(matrix), 1)
+    assert_equal(matrix @ matrix.T, order * np.eye(order))
+    assert zlib.crc32(matrix.astype(np.int8).tobytes()) == checksum
+    assert_equal(treadle.hadamard(identity, scale=math.sqrt(order), transpose=True), matrix)
+
+
+@each_hadamard_kernel
+def test_the_base_is_the_left_factor_of_the_kronecker_product(device, kernel):
+    base = random_signs(5)
+    matrix = np.kron(base, functools.reduce(np.kron, [[[1, 1], [1, -1]]] * 4))
+    identity, base = device.put(np.eye(80, dtype=np.float16), base)
+    for transpose in (False, True):
+        out = device.output((80, 80), "float16")
+        options = {"scale": math.sqrt(80), "base": base, "transpose": transpose}
+        served = was_served(treadle.hadamard, identity, out=out, kernel=kernel, **options)
+        assert served == takes_dense(kernel, "float16", 80, order=5)
+        assert_equal(out, (matrix if transpose else matrix.T) if served else np.nan)
+
+
+@each_hadamard_kernel
+@each_dtype
+def test_transposed_families(device, kernel, dtype):
+    for block in (12, 40, 28 * 8, 12 * 256, 5120):
+        served = check(device, kernel, sample((3, 2 * block), dtype), block=block, transpose=True)
+        assert served == takes_dense(kernel, dtype, block)
+
+
+@each_device
+@pytest.mark.parametrize("block", [20, 28, 5120, 14336])
+def test_the_transpose_is_the_inverse(device, block):
+    x = device.put(sample((2, block)))
+    back = treadle.hadamard(treadle.hadamard(x), transpose=True)
+    np.testing.assert_allclose(device.get(back), device.get(x), atol=1e-5)
+
+
+@each_hadamard_kernel
+@each_dtype
+def test_a_callers_base(device, kernel, dtype):
+    skip_without_room(device, kernel)
+    sizes = [(1, 64), (2, 4096), (3, 8), (7, 1), (16, 256), (17, 2), (33, 512), (40, 128)]
+    sizes += [(60, 512), (108, 128), (140, 4), (171, 16), (172, 1), (172, 64), (172, 128)]
+    for (order, segment), base_dtype in zip(sizes, itertools.cycle(DTYPES)):
+        block = order * segment
+        x, base = sample((3, block), dtype), random_signs(order, base_dtype)
+        served = check(device, kernel, x, base=base, transpose=order % 2 == 0)
+        assert served == takes_dense(kernel, dtype, block, order=order)
+
+
+@each_hadamard_kernel
+@each_dtype
+def test_a_base_may_hold_any_numbers(device, kernel, dtype):
+    x, base = sample((3, 10 * 32), dtype), sample((10, 10), dtype, seed=1)
+    assert check(device, kernel, x, base=base) == takes_dense(kernel, dtype, 320, order=10)
 
 
 # ---- Pairs ----
@@ -181,13 +305,26 @@ def test_a_pair_equals_two_calls(device, kernel, dtype, rows):
     xs = device.put(sample((rows[0], 384), dtype, seed=1), sample((rows[1], 2, 128), dtype, seed=2))
     long, short = device.put(sample(384, "float16", seed=3), sample(128, seed=4))
     neither = (None, None)
-    for pre, post in [(neither, neither), ((long, None), (None, short)), ((None, short), neither)]:
+    for pre, post in [(neither, neither), ((long, None), (None, short)), (neither, (long, short))]:
         outs = tuple(device.output(x.shape, dtype) for x in xs)
         options = {"block": 128, "scale": 2, "kernel": kernel}
         served = was_served(treadle.hadamard_pair, *xs, pre=pre, post=post, out=outs, **options)
-        assert served == takes_dense(kernel, dtype, has_factors=pre is not neither)
+        assert served == takes_dense(
+            kernel, dtype, pre=pre is not neither, post=post is not neither
+        )
         for x, x_pre, x_post, out in zip(xs, pre, post, outs, strict=True) if served else ():
             assert_equal(out, treadle.hadamard(x, pre=x_pre, post=x_post, **options))
+
+
+@each_kernel("hadamard_pair")
+def test_a_pair_shares_its_base(device, kernel):
+    xs = device.put(*(sample((rows, 576), "float16", seed=rows) for rows in (3, 5)))
+    outs = tuple(device.output(x.shape, "float16") for x in xs)
+    options = {"base": device.put(random_signs(36)), "transpose": True}
+    served = was_served(treadle.hadamard_pair, *xs, out=outs, kernel=kernel, **options)
+    assert served == takes_dense(kernel, "float16", 576, order=36)
+    for x, out in zip(xs, outs, strict=True) if served else ():
+        assert_accurate(out, reference.hadamard(x, **options))
 
 
 @each_kernel("hadamard_pair")
@@ -243,6 +380,17 @@ def test_offsets_beyond_32_bits(device):
 
 @on_gpu
 @pytest.mark.huge
+def test_a_row_is_cut_into_launches_between_blocks(device):
+    x = vast(device, (2**30 // 96 + 2, 96))
+    x[...] = device.put(sample(96, "float16"))
+    expected = reference.hadamard(x[:1])
+    treadle.hadamard(x.reshape(-1), block=96, out=x.reshape(-1))
+    assert_accurate(x[:1], expected)
+    assert (x[-4:] == x[0]).all()
+
+
+@on_gpu
+@pytest.mark.huge
 def test_factors_follow_a_row_that_takes_several_launches(device):
     x, post = vast(device, (2, 2**30 + 64))
     x[...], post[:-64], post[-64:] = 1, 1, 2
@@ -271,7 +419,16 @@ def test_misaligned_and_strided_views(device, kernel, dtype):
             views += [padded(x, 1), transposed(x)]
         for view in views:
             moved = [*tensors[:index], view, *tensors[index + 1 :]]
-            assert check(device, kernel, *moved) == takes_any_call(kernel)
+            assert check(device, kernel, *moved) == takes_any_layout(kernel)
+
+
+@each_hadamard_kernel
+@pytest.mark.parametrize("block", TYPICAL_BLOCKS)
+def test_strided_views_of_each_kind_of_block(device, kernel, block):
+    skip_without_room(device, kernel)
+    x, pre = sample((2, block), "bfloat16"), sample(block, seed=1)
+    served = check(device, kernel, spread(x), spread(pre), out=transposed(x))
+    assert served == takes_any_layout(kernel)
 
 
 # ---- Range ----
@@ -308,7 +465,7 @@ def test_factors_are_applied_in_float32(device, kernel, x, name, factor, result)
     x, factors = device.put(x.astype(np.float16), np.full(128, factor, np.float16))
     out = device.output(128, "float16")
     served = was_served(treadle.hadamard, x, out=out, kernel=kernel, **{name: factors})
-    assert served == takes_dense(kernel, "float16", has_factors=True)
+    assert served == takes_dense(kernel, "float16", **{name: True})
     assert_equal(out, result if served else np.nan)
 
 
@@ -339,12 +496,9 @@ def test_a_launch_that_starts_early_waits_for_its_input(device, kernel):
 # ---- Errors ----
 
 
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)
-
-
 INTEGER = "is int32, but must be float16, bfloat16 or float32"
-POWER = "but must be a power of two from 1 to 1024"
+NO_MATRIX = "but without a base it must be a power of two times 1, 12, 20 or 28"
+SQUARE = "but must be a square matrix of order 1 to 172"
 
 # What replaces a valid call's arguments, and the message.
 ERRORS = [
@@ -355,10 +509,19 @@ ERRORS = [
     ({"pre": ones(8)}, ValueError, "pre has shape [8], but must have [24]"),
     ({"post": ones(1, 24)}, ValueError, "post has shape [1, 24], but must have [24]"),
     ({"post": ones(24, dtype="int32")}, TypeError, f"post {INTEGER}"),
-    ({"block": None}, ValueError, f"block defaults to the last axis, which is 24, {POWER}"),
-    ({"block": 12}, ValueError, f"block is 12, {POWER}"),
-    ({"block": -8}, ValueError, f"block is -8, {POWER}"),
-    ({"block": 2048}, ValueError, f"block is 2048, {POWER}"),
+    ({"block": 6}, ValueError, f"block is 6, {NO_MATRIX}"),
+    ({"block": -8}, ValueError, "block is -8, but must be from 1 to 32768"),
+    ({"block": 65536}, ValueError, "block is 65536, but must be from 1 to 32768"),
+    ({"base": ones(2, 4)}, ValueError, f"base has shape [2, 4], {SQUARE}"),
+    ({"base": ones(4)}, ValueError, f"base has shape [4], {SQUARE}"),
+    ({"base": ones(0, 0)}, ValueError, f"base has shape [0, 0], {SQUARE}"),
+    ({"base": ones(176, 176)}, ValueError, f"base has shape [176, 176], {SQUARE}"),
+    ({"base": ones(4, 4, dtype="int32")}, TypeError, f"base {INTEGER}"),
+    (
+        {"base": ones(4, 4), "block": 12},
+        ValueError,
+        "block is 12, but must be a power of two times the order of base, which is 4",
+    ),
     (
         {"block": 16},
         ValueError,
@@ -418,6 +581,7 @@ def test_overlapping_outputs(device):
     assert_refused(ValueError, "out overlaps x", treadle.hadamard, x, out=x.T)
     assert_refused(ValueError, "out overlaps x", treadle.hadamard, x[1:], out=x[:-1])
     assert_refused(ValueError, "out overlaps pre", treadle.hadamard, x, pre=x[0], out=x)
+    assert_refused(ValueError, "out overlaps base", treadle.hadamard, x, base=y, out=y)
     assert_refused(ValueError, "out[0] overlaps x2", treadle.hadamard_pair, x, y, out=(y, x))
     assert_refused(ValueError, "out[0] overlaps out[1]", treadle.hadamard_pair, x, y, out=(z, z))
     for array in (x, y, z):
@@ -425,7 +589,14 @@ def test_overlapping_outputs(device):
 
 
 @each_device
-def test_a_base_is_refused_by_name(device):
-    x = device.put(ones(12, 12))
-    with pytest.raises(treadle.Error, match="base"):
-        treadle.hadamard(x, base=x)
+def test_an_axis_with_no_hadamard_matrix(device):
+    message = f"block defaults to the last axis, which is 11008, {NO_MATRIX}"
+    assert_refused(ValueError, message, treadle.hadamard, device.put(ones(11008)))
+
+
+def test_the_manuals_examples():
+    examples = manual_examples("hadamard.md")
+    assert examples
+    names = {}
+    for example in examples:
+        exec(example, names)

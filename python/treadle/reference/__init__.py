@@ -13,7 +13,8 @@ from .accuracy import Expected
 from .appending import cache_append, read_slots
 from .arrays import dtype_name, float64, to_numpy
 from .caches import dequantize, quantize
-from .formulas import ACTIVATIONS, gated, glu, hadamard, rope
+from .formulas import ACTIVATIONS, gated, glu, rope
+from .hadamard import dequantize_blocks, hadamard, hadamard_quantize
 from .merging import merge_attention
 from .norm import rms_norm
 from .products import gated_linear, linear, matmul
@@ -27,12 +28,14 @@ __all__ = [
     "attention_with_lse",
     "cache_append",
     "dequantize",
+    "dequantize_blocks",
     "dtype_name",
     "float64",
     "gated",
     "gated_linear",
     "glu",
     "hadamard",
+    "hadamard_quantize",
     "linear",
     "matmul",
     "merge_attention",

@@ -1,4 +1,4 @@
-"""The Hadamard transform, rotary embedding and gates, as their definitions read."""
+"""Rotary embedding and gates, as their definitions read."""
 
 import math
 from collections.abc import Callable
@@ -7,25 +7,6 @@ import numpy as np
 
 from .accuracy import Expected, Rounding, expect
 from .arrays import Array, dtype_name, erfc, float64, moved, namespace, to_numpy
-
-
-def hadamard(
-    x: Array, *, block: int | None = None, scale: float = 1.0, pre: Array = None, post: Array = None
-) -> Expected:
-    """post * (scale / sqrt(block)) * H (pre * x), for each run of `block` along the last axis."""
-    size = block or x.shape[-1]
-    signs = np.ones((1, 1))
-    while len(signs) < size:
-        signs = np.block([[signs, signs], [signs, -signs]])
-    wide = float64(x)
-
-    def formula(step: Rounding) -> Array:
-        y = wide if pre is None else step(wide * float64(pre, x))
-        y = (y.reshape(-1, size) @ moved(signs, x)).reshape(x.shape)
-        y = step(y * (scale / math.sqrt(size)))
-        return y if post is None else step(y * float64(post, x))
-
-    return expect(formula, dtype_name(x.dtype))
 
 
 def rope(

@@ -6,7 +6,9 @@
 #include "core/butterfly.h"
 #include "cpu/runs.h"
 #include "cpu/simd.h"
+#include "hadamard/cpu/base.h"
 #include "hadamard/kernels.h"
+#include "hadamard/quantizer.h"
 
 namespace treadle::hadamard::TREADLE_ISA {
 namespace {
@@ -22,13 +24,17 @@ constexpr int group_size = group_vectors * lanes;
 // Runs are short, so that the processor reads the next while it is still writing the last.
 constexpr int usual_run = 256;
 
-struct alignas(Vec) Buffer : std::array<float, max_block> {};
+// Whole blocks, and enough of them that their segments fill a vector.
+int64_t longest_run(const Problem& problem) {
+  return int64_t{problem.block} *
+         std::max({usual_run / problem.block, lanes / problem.segment(), 1});
+}
 
-// The stages from `distance` up to half the block, as far as they lie within these vectors.
+// The stages from `distance` up to half the segment, as far as they lie within these vectors.
 template <int distance = 1, size_t count>
-TREADLE_INLINE void transform(std::array<Vec, count>& vectors, int block) {
+TREADLE_INLINE void transform(std::array<Vec, count>& vectors, int segment) {
   if constexpr (distance < count * lanes) {
-    if (distance >= block) return;
+    if (distance >= segment) return;
     if constexpr (distance < lanes) {
       const Vec sign = (cpu::lane_indices() & distance) == 0 ? cpu::splat(1) : cpu::splat(-1);
       cpu::unroll<count>([&](auto at) TREADLE_INLINE_LAMBDA {
@@ -37,7 +43,7 @@ TREADLE_INLINE void transform(std::array<Vec, count>& vectors, int block) {
     } else {
       butterflies<distance / lanes>(vectors);
     }
-    transform<2 * distance>(vectors, block);
+    transform<2 * distance>(vectors, segment);
   }
 }
 
@@ -46,7 +52,7 @@ template <class Element>
 void start_groups(const Element* x, const float* pre, int64_t count, const Problem& problem,
                   float* buffer) {
   const float before = problem.scaling.before;
-  const int block = problem.block;
+  const int segment = problem.segment();
   for (int64_t first = 0; first < count; first += group_size) {
     std::array<Vec, group_vectors> vectors;  // NOLINT(*-member-init): all are loaded next
     cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
@@ -58,7 +64,7 @@ void start_groups(const Element* x, const float* pre, int64_t count, const Probl
         vectors[at] *= cpu::load(pre + first + at * lanes);
       });
     }
-    transform(vectors, block);
+    transform(vectors, segment);
     cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
       cpu::store(buffer + first + at * lanes, vectors[at]);
     });
@@ -67,9 +73,10 @@ void start_groups(const Element* x, const float* pre, int64_t count, const Probl
 
 // The stages that join `radix` neighbouring transforms of `size` elements into one.
 template <int radix>
-void join(float* buffer, int64_t count, int64_t size) {
+void join(float* buffer, int64_t count, int64_t size, Lookahead& lookahead) {
   for (float* first = buffer; first < buffer + count; first += radix * size) {
     for (float* column = first; column < first + size; column += lanes) {
+      lookahead.advance<radix * lanes>();
       std::array<Vec, radix> vectors;  // NOLINT(*-member-init): all are loaded next
       cpu::unroll<radix>(
           [&](auto at) TREADLE_INLINE_LAMBDA { vectors[at] = cpu::load(column + at * size); });
@@ -80,11 +87,11 @@ void join(float* buffer, int64_t count, int64_t size) {
   }
 }
 
-void join_groups(float* buffer, int64_t count, int block) {
+void join_groups(float* buffer, int64_t count, int segment, Lookahead& lookahead) {
   int size = group_size;
-  for (; 8 * size <= block; size *= 8) join<8>(buffer, count, size);
-  if (4 * size == block) join<4>(buffer, count, size);
-  if (2 * size == block) join<2>(buffer, count, size);
+  for (; 8 * size <= segment; size *= 8) join<8>(buffer, count, size, lookahead);
+  if (4 * size == segment) join<4>(buffer, count, size, lookahead);
+  if (2 * size == segment) join<2>(buffer, count, size, lookahead);
 }
 
 // Scales whole vectors and writes them. `post` may be null.
@@ -98,10 +105,52 @@ void finish(const float* buffer, const float* post, int64_t count, float after, 
   }
 }
 
+// Magnitudes are ordered as their bits are, with NaN last.
+float largest_magnitude(const float* sums, int64_t count) {
+  int32_t largest = 0;
+  for (int64_t at = 0; at < count; ++at) {
+    largest = std::max(largest, std::bit_cast<int32_t>(sums[at]) & 0x7fffffff);
+  }
+  return std::bit_cast<float>(largest);
+}
+
+// Writes one block's codes, and returns its scale. The compiler vectorises the dense loops.
+float quantize(const float* sums, const Problem& problem, uint8_t* codes, int64_t stride) {
+  const int64_t count = problem.block;
+  const Quantizer quantizer(problem.out_dtype, largest_magnitude(sums, count),
+                            problem.scaling.after);
+  const auto write = [=, factor = quantizer.factor()](const auto& encode) {
+    if (stride == 1) {
+      for (int64_t at = 0; at < count; ++at) codes[at] = encode(sums[at] * factor);
+    } else {
+      for (int64_t at = 0; at < count; ++at) codes[at * stride] = encode(sums[at] * factor);
+    }
+  };
+  if (problem.out_dtype == DType::int8) {
+    write([](float code) { return std::bit_cast<uint32_t>(code + integer_shifter); });
+  } else {
+    write([](float code) { return encode_e4m3(code); });
+  }
+  return quantizer.scale();
+}
+
+void quantize_run(const float* sums, const Problem& problem, const Part& part, const Run& run) {
+  const int64_t stride = part.loops.column_stride(out_operand);
+  auto* codes = reinterpret_cast<uint8_t*>(part.out) + run.offsets[out_operand];
+  int64_t scale = run.offsets[scales_operand] / problem.block;
+  for (int64_t first = 0; first < run.count; first += problem.block) {
+    part.scales[scale] = quantize(sums + first, problem, codes + first * stride, stride);
+    scale += part.loops.column_stride(scales_operand);
+  }
+}
+
 // `pre` or `post` as dense floats, for one run at a time.
 class FactorReader {
  public:
-  explicit FactorReader(const Factors& factors) : factors_(factors) {}
+  FactorReader(const Factors& factors, int64_t capacity)
+      : floats_(factors.present ? capacity : 0), factors_(factors) {
+    if (factors.present) std::fill_n(floats_.data(), capacity, 0.0F);
+  }
 
   // Null if there are no factors. Readable up to the end of the run's last group.
   const float* read(const Run& run) {
@@ -116,7 +165,7 @@ class FactorReader {
   }
 
  private:
-  Buffer floats_{};
+  cpu::Scratch<float> floats_;
   Factors factors_;
   Run held_;
 };
@@ -125,15 +174,16 @@ template <class Element>
 void transform_elements(const Problem& problem, const Part& part, int64_t begin, int64_t end) {
   const int64_t x_stride = part.loops.column_stride(x_operand);
   const int64_t out_stride = part.loops.column_stride(out_operand);
-  FactorReader pre(part.pre);
-  FactorReader post(part.post);
-  Buffer storage{};
+  const int64_t longest = longest_run(problem);
+  const int64_t capacity = round_up(longest, group_size);
+  FactorReader pre(part.pre, capacity);
+  FactorReader post(part.post, capacity);
+  const Mixer mixer(problem, capacity);
+  const cpu::Scratch<float> storage(capacity);
   float* buffer = storage.data();
 
-  const int longest = std::max(problem.block, usual_run);
   cpu::for_each_run(part.loops, begin, end, longest, [&](const Run& run) {
     const auto* x = reinterpret_cast<const Element*>(part.x) + run.offsets[x_operand];
-    auto* out = reinterpret_cast<Element*>(part.out) + run.offsets[out_operand];
     const int64_t padded = round_up(run.count, group_size);
 
     if (x_stride == 1 && run.count == padded) {
@@ -144,13 +194,19 @@ void transform_elements(const Problem& problem, const Part& part, int64_t begin,
       start_groups(buffer, pre.read(run), padded, problem, buffer);
     }
 
-    join_groups(buffer, run.count, problem.block);
+    std::byte* out = part.out + run.offsets[out_operand] * size_of(problem.out_dtype);
+    Lookahead lookahead(out, x + run.count, run.count > 1024 ? run.count * sizeof(Element) : 0);
+    join_groups(buffer, run.count, problem.segment(), lookahead);
+    float* sums = problem.base.is_trivial() ? buffer : mixer.mix(buffer, run.count, lookahead);
 
-    if (out_stride == 1 && run.count % lanes == 0) {
-      finish(buffer, post.read(run), run.count, problem.scaling.after, out);
+    const float after = problem.scaling.after;
+    if (problem.is_quantized()) {
+      quantize_run(sums, problem, part, run);
+    } else if (out_stride == 1 && run.count % lanes == 0) {
+      finish(sums, post.read(run), run.count, after, reinterpret_cast<Element*>(out));
     } else {
-      finish(buffer, post.read(run), run.count, problem.scaling.after, buffer);
-      cpu::write_floats(problem.dtype, out, out_stride, run.count, buffer);
+      finish(sums, post.read(run), run.count, after, sums);
+      cpu::write_floats(problem.dtype, out, out_stride, run.count, sums);
     }
   });
 }
@@ -163,7 +219,8 @@ void run(const Problem& problem, const Launch& launch) {
         transform_elements<Element>(problem, part, begin, end);
       });
     };
-    cpu::share_elements(launch.device(), part.loops.elements(), max_block, transform_share);
+    cpu::share_elements(launch.device(), part.loops.elements(), longest_run(problem),
+                        transform_share);
   }
 }
 

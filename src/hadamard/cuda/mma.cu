@@ -7,7 +7,7 @@
 namespace treadle::hadamard {
 namespace {
 
-using T = DenseTile<8>;
+using T = Tile<8>;
 
 // Four lanes' packs, which the matrix product mixes.
 constexpr int smallest_block = 4 * T::width;
@@ -40,10 +40,12 @@ __device__ __forceinline__ uint32_t h8_fragment(float factor) {
 }
 
 // Holds the kernel to 64 registers, so that a multiprocessor can have 64 KB of loads in flight.
-constexpr int resident_blocks = 8;
+// Quantizing needs 80.
+template <bool quantizes>
+constexpr int resident_blocks = quantizes ? 6 : 8;
 
-template <class Element>
-__global__ void __launch_bounds__(T::threads, resident_blocks)
+template <class Element, bool quantizes>
+__global__ void __launch_bounds__(T::threads, resident_blocks<quantizes>)
     mma_kernel(const __grid_constant__ Params params) {
   cuda::allow_next_kernel();
   const Share<Element, T> share(params);
@@ -62,7 +64,18 @@ __global__ void __launch_bounds__(T::threads, resident_blocks)
   }
   butterflies<2>(values);
   transform<T, smallest_block>(values, params.block);
-  share.store(values, params.scaling.after);
+  if constexpr (quantizes) {
+    share.quantize(values, params);
+  } else {
+    share.store(values, params.scaling.after);
+  }
+}
+
+auto kernel_for(DType dtype, bool quantizes) {
+  if (dtype == DType::float16) {
+    return quantizes ? mma_kernel<cuda::Float16, true> : mma_kernel<cuda::Float16, false>;
+  }
+  return quantizes ? mma_kernel<cuda::BFloat16, true> : mma_kernel<cuda::BFloat16, false>;
 }
 
 const char* refuse(const Problem& problem, const Device& device) {
@@ -71,18 +84,17 @@ const char* refuse(const Problem& problem, const Device& device) {
   for (const Part& part : problem.parts) {
     if (part.pre.present || part.post.present) return "takes neither pre nor post";
   }
-  return refuse_dense(problem, device);
+  return refuse_in_registers(problem, device);
 }
 
 void prepare() {
-  cuda::load_kernel(mma_kernel<cuda::Float16>);
-  cuda::load_kernel(mma_kernel<cuda::BFloat16>);
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    for (const bool quantizes : {false, true}) cuda::load_kernel(kernel_for(dtype, quantizes));
+  }
 }
 
 void run(const Problem& problem, const Launch& launch) {
-  const bool is_float16 = problem.dtype == DType::float16;
-  launch_slices<T>(is_float16 ? mma_kernel<cuda::Float16> : mma_kernel<cuda::BFloat16>, problem,
-                   launch);
+  launch_tiles<T>(kernel_for(problem.dtype, problem.is_quantized()), problem, launch);
 }
 
 }  // namespace

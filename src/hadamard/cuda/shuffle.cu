@@ -1,22 +1,19 @@
-// The Hadamard transform on any GPU, with every stage in float32 registers.
+// The Hadamard transform of small blocks on any GPU, with every stage in float32 registers.
 #include "hadamard/cuda/transform.cuh"
 #include "hadamard/kernels.h"
 
 namespace treadle::hadamard {
 namespace {
 
-enum class Access : uint8_t { dense, strided };
-
-template <class Element, Access access>
-using TileOf =
-    std::conditional_t<access == Access::dense, DenseTile<cuda::widest_pack<Element>>, StridedTile>;
+template <class Element>
+using TileOf = Tile<cuda::widest_pack<Element>>;
 
 template <class Factor, class Element, class T>
 __device__ __forceinline__ void multiply_by(Values<T>& values, const Factors& factors,
                                             const Share<Element, T>& share) {
 #pragma unroll
   for (int pack = 0; pack < T::packs_per_thread; ++pack) {
-    const int64_t offset = share.place_in_row(pack) * (T::width > 1 ? T::width : factors.stride);
+    const int64_t offset = share.place_in_row(pack) * T::width;
     const auto loaded = cuda::Pack<Factor, T::width>::load(factors.data, offset);
 #pragma unroll
     for (int at = 0; at < T::width; ++at) values[pack * T::width + at] *= loaded[at];
@@ -36,9 +33,10 @@ __device__ __forceinline__ void multiply(Values<T>& values, const Factors& facto
   }
 }
 
-template <class Element, class T>
-__global__ void __launch_bounds__(T::threads)
+template <class Element, bool quantizes>
+__global__ void __launch_bounds__(TileOf<Element>::threads)
     shuffle_kernel(const __grid_constant__ Params params) {
+  using T = TileOf<Element>;
   cuda::allow_next_kernel();
   const Share<Element, T> share(params);
   cuda::wait_for_previous_kernel();
@@ -51,36 +49,37 @@ __global__ void __launch_bounds__(T::threads)
   }
   multiply(values, share.part().pre, share);
   transform<T>(values, params.block);
-  multiply(values, share.part().post, share);
-  share.store(values, params.scaling.after);
+  if constexpr (quantizes) {
+    share.quantize(values, params);
+  } else {
+    multiply(values, share.part().post, share);
+    share.store(values, params.scaling.after);
+  }
 }
 
-template <Access access>
 void run(const Problem& problem, const Launch& launch) {
   cuda::with_element(problem.dtype, [&]<class Element>() {
-    using T = TileOf<Element, access>;
-    launch_slices<T>(shuffle_kernel<Element, T>, problem, launch);
+    const auto kernel =
+        problem.is_quantized() ? shuffle_kernel<Element, true> : shuffle_kernel<Element, false>;
+    launch_tiles<TileOf<Element>>(kernel, problem, launch);
   });
 }
 
-template <Access access>
 void prepare() {
-  cuda::load_kernel(shuffle_kernel<cuda::Float16, TileOf<cuda::Float16, access>>);
-  cuda::load_kernel(shuffle_kernel<cuda::BFloat16, TileOf<cuda::BFloat16, access>>);
-  cuda::load_kernel(shuffle_kernel<float, TileOf<float, access>>);
+  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32}) {
+    cuda::with_element(dtype, [&]<class Element>() {
+      cuda::load_kernel(shuffle_kernel<Element, false>);
+      cuda::load_kernel(shuffle_kernel<Element, true>);
+    });
+  }
 }
 
 }  // namespace
 
 const Kernel<Problem> cuda_dense{.name = "cuda_dense",
                                  .target = Target::cuda,
-                                 .refuse = refuse_dense,
-                                 .prepare = prepare<Access::dense>,
-                                 .run = run<Access::dense>};
-
-const Kernel<Problem> cuda_strided{.name = "cuda_strided",
-                                   .target = Target::cuda,
-                                   .prepare = prepare<Access::strided>,
-                                   .run = run<Access::strided>};
+                                 .refuse = refuse_in_registers,
+                                 .prepare = prepare,
+                                 .run = run};
 
 }  // namespace treadle::hadamard

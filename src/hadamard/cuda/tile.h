@@ -1,10 +1,13 @@
-// Which elements each thread of the GPU kernels holds, and so where each butterfly takes place.
+// Which elements each thread holds in the GPU kernels that work in registers, and so where each
+// butterfly takes place.
 #pragma once
 
 #include "core/integer.h"
-#include "hadamard/problem.h"
 
 namespace treadle::hadamard {
+
+// What a warp holds.
+inline constexpr int max_warp_block = 1024;
 
 // A pack is `width` neighbouring elements, and a team is `team` neighbouring threads, which load
 // neighbouring packs together. An element's index in the tile has these digits, lowest first:
@@ -12,15 +15,18 @@ namespace treadle::hadamard {
 //   place in the pack | thread in the team | pack of the thread | team
 //
 // The first and the third lie in one thread, so their butterflies need no exchange.
-template <int pack_width, int team_threads, int thread_values>
+//
+// A team covers one 128-byte cache line. Shuffles are the scarcest resource at full bandwidth, and
+// teams this small leave three stages of them for blocks up to 256, and five for 1,024.
+template <int pack_width>
 struct Tile {
   static constexpr int threads = 128;
   static constexpr int width = pack_width;
-  static constexpr int team = team_threads;
-  static constexpr int values = thread_values;
+  static constexpr int team = 8;
+  static constexpr int values = 32;
   static constexpr int packs_per_thread = values / width;
   static constexpr int packs = threads * packs_per_thread;
-  static_assert(threads * values % max_block == 0);
+  static_assert(32 * values == max_warp_block);
 
   // A thread's other packs follow at steps of `team`.
   TREADLE_HOST_DEVICE static constexpr unsigned first_pack(unsigned thread) {
@@ -38,12 +44,5 @@ struct Tile {
     return distance < width ? distance : distance / team;
   }
 };
-
-// A team covers one 128-byte cache line. Shuffles are the scarcest resource at full bandwidth, and
-// teams this small leave three stages of them for blocks up to 256, and five for 1,024.
-template <int width>
-using DenseTile = Tile<width, 8, 32>;
-
-using StridedTile = Tile<1, 32, 8>;
 
 }  // namespace treadle::hadamard

@@ -111,7 +111,7 @@ void expect_partners_at_every_distance() {
   for (int thread = 0; thread < T::threads; ++thread) {
     for (int value = 0; value < T::values; ++value) {
       ++holders.at(element(thread, value));
-      for (int distance = 1; distance < hadamard::max_block; distance *= 2) {
+      for (int distance = 1; distance < hadamard::max_warp_block; distance *= 2) {
         const int across = T::thread_distance(distance);
         const int within = across == 0 ? T::value_distance(distance) : 0;
         ASSERT_EQ(element(thread | across, value | within), element(thread, value) | distance);
@@ -122,9 +122,8 @@ void expect_partners_at_every_distance() {
 }
 
 TEST(HadamardTile, HoldsEachElementOnceAndFindsItsPartners) {
-  expect_partners_at_every_distance<hadamard::DenseTile<8>>();
-  expect_partners_at_every_distance<hadamard::DenseTile<4>>();
-  expect_partners_at_every_distance<hadamard::StridedTile>();
+  expect_partners_at_every_distance<hadamard::Tile<8>>();
+  expect_partners_at_every_distance<hadamard::Tile<4>>();
 }
 
 }  // namespace
