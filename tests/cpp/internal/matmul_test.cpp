@@ -333,7 +333,9 @@ TEST(MatmulDispatch, PrefersCublasLtWhereItServes) {
   refused[7].first.a.dtype = DType::float32;
   refused[8].first.epilogue.has_activation = true;
   refused[9].first.epilogue.alpha = 0;
-  for (const Problem& problem : refused) EXPECT_STREQ(chosen(problem), "cuda_tiled");
+  for (const Problem& problem : refused) {
+    EXPECT_STREQ(chosen(problem), problem.first.rows > 80 ? "cuda_tiled_dense" : "cuda_tiled");
+  }
 
   const View square = dense({2048, 2048});
   const Problem large = Call{square, square, square}.problem();
