@@ -4,6 +4,8 @@ This is the program to give compute-sanitizer: each array is an allocation of it
 the sanitizer knows, and unlike the test suite it starts quickly under it. It needs CuPy.
 
     sanitize.py [PATTERN]    only the kernels whose "operation:kernel" matches, as in "*:sm80_*"
+
+It ends by naming the kernels that ran, and those that match but that no call here reaches.
 """
 
 import sys
@@ -11,18 +13,21 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 from fnmatch import fnmatch
+from itertools import chain
 from typing import Any
 
 import cupy
 import numpy as np
 
 import treadle
+from treadle._inspection import OPERATIONS
 from treadle.reference import dequantize, quantize
 
 Call = tuple[str, list[Any], dict[str, Any]]
 
 RANDOM = np.random.default_rng(0)
 TOLERANCE = 4e-3  # of the largest result; a few roundings of float16
+INT8_TOLERANCE = 1 / 127 + TOLERANCE  # a value near a tie may take either code
 
 
 def normal(*shape: int) -> Any:
@@ -100,14 +105,74 @@ def append_calls() -> Iterator[Call]:
             yield "cache_append", [k, v, *caches, slots], {"interleaved": interleaved, **rotary}
 
 
-def other_calls() -> Iterator[Call]:
+def matmul_calls() -> Iterator[Call]:
     for rows, depth, columns in ((1, 64, 72), (67, 33, 5), (130, 136, 72)):
-        yield "matmul", [normal(6, rows, depth), normal(2, depth, columns)], {}
-        yield "linear", [normal(rows, depth), normal(columns, depth), normal(columns)], {}
-    for block in (2, 32, 128, 1024):
-        scales = {"pre": normal(3 * block), "post": normal(3 * block)}
-        yield "hadamard", [normal(7, 3 * block)], {"block": block}
-        yield "hadamard", [normal(7, 3 * block)], {"block": block, **scales}
+        a, b = normal(6, rows, depth), normal(2, depth, columns)
+        yield "matmul", [a, b], {}
+        epilogue = {"alpha": 0.1, "beta": 2.0, "bias": normal(columns), "activation": "silu"}
+        yield "matmul", [a[0], b[0]], {"out": normal(rows, columns), **epilogue}
+        yield "linear", [a[0], normal(columns, depth), normal(columns)], {}
+    for queries in (1, 5):  # K.Q and P.V of grouped heads
+        cache = normal(2, 264, 128)
+        yield "matmul", [normal(8, queries, 128), cache.swapaxes(1, 2)], {}
+        yield "matmul", [normal(8, queries, 264), cache], {}
+    many = [normal(140, 72, 64), normal(140, 24, 64).swapaxes(1, 2)]  # more tiles than blocks
+    yield "matmul", many, {}
+
+
+def linear_calls() -> Iterator[Call]:
+    """Every count of row tiles, with sums that outlast a ring of stages or that blocks share."""
+    for rows, outputs, depth in (
+        (1, 40, 4160),
+        (7, 136, 576),
+        (13, 72, 200),
+        (29, 40, 1088),
+        (61, 72, 576),
+        (100, 136, 328),
+        (136, 264, 584),
+    ):
+        x, weight = normal(rows, depth) / 16, normal(2 * outputs, depth)
+        halves = weight[:outputs], weight[outputs:]
+        yield "linear", [x, halves[0]], {}
+        yield "gated_linear", [x, *halves], {}
+        if rows in (7, 136):
+            wide = x.astype(np.float32)
+            yield "linear", [x, halves[0], normal(outputs)], {"out_dtype": "float32"}
+            yield "linear", [wide, halves[0]], {}
+            yield "linear", [wide, halves[0]], {"precision": "narrow"}
+            yield "gated_linear", [wide, *halves], {"activation": "gelu"}
+    yield "gated_linear", [normal(3, 33), normal(5, 33), normal(5, 33)], {}
+    for precision in ("exact", "tf32"):
+        floats = [normal(rows, 72).astype(np.float32) for rows in (70, 40)]
+        yield "linear", floats, {"precision": precision}
+
+
+def hadamard_calls() -> Iterator[Call]:
+    for block in (2, 32, 128, 1024, 12, 96, 2048, 5120, 8192, 14336, 32768):
+        x = normal(7, 3 * block) if block <= 1024 else normal(2, block)
+        pre, post = normal(2, x.shape[1])
+        yield "hadamard", [x], {"block": block}
+        yield "hadamard", [x], {"block": block, "pre": pre, "post": post}
+        yield "hadamard_quantize", [x], {"dtype": "int8", "block": block}
+        if block in (128, 5120):
+            yield "hadamard", [x], {"block": block, "post": post, "transpose": True}
+            yield "hadamard_quantize", [x], {"dtype": "int8", "block": block, "pre": pre}
+            yield "hadamard_pair", [x, x[:1]], {"block": block}
+            yield "hadamard", [x.astype(np.float32)], {"block": block}
+    for order, block in ((4, 4), (40, 640), (172, 11008)):
+        signs = RANDOM.choice([-1, 1], (order, order)).astype(np.float16)
+        yield "hadamard", [normal(2, block)], {"base": signs}
+
+
+def norm_calls() -> Iterator[Call]:
+    for rows, width in ((9, 3), (9, 136), (3, 4096), (2, 4099), (2, 40000)):
+        arrays = [normal(rows, width), normal(width)]
+        yield "rms_norm", arrays, {}
+        for dtype in (np.float16, np.float32):
+            yield "rms_norm", arrays, {"residual": normal(rows, width).astype(dtype)}
+
+
+def other_calls() -> Iterator[Call]:
     yield "attention_probs", [normal(2, 33, 4, 24), normal(2, 71, 2, 24)], {"causal": True}
     yield "rope", [normal(2, 33, 3, 40), normal(33, 16), normal(33, 16)], {}
     for size in (7, 64):
@@ -122,7 +187,11 @@ def other_calls() -> Iterator[Call]:
 def to_gpu(value: Any) -> Any:
     if isinstance(value, treadle.QuantizedKV):
         return replace(value, values=to_gpu(value.values), scales=to_gpu(value.scales))
-    return cupy.asarray(value) if isinstance(value, np.ndarray) else value
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.ndim > 1 and value.strides[-1] > value.strides[-2] == value.itemsize:
+        return cupy.asarray(value.swapaxes(-1, -2)).swapaxes(-1, -2)  # stays transposed
+    return cupy.asarray(value)
 
 
 def to_host(value: Any) -> Any:
@@ -134,36 +203,65 @@ def to_host(value: Any) -> Any:
 
 
 def result_of(name: str, arrays: list[Any], options: dict[str, Any]) -> Any:
-    """The first output, or all that an append writes to copies of its arguments."""
-    if name != "cache_append":
-        result = getattr(treadle, name)(*arrays, **options)
-        return to_host(result[0] if isinstance(result, tuple) else result)
-    arrays, options = deepcopy((arrays, options))
-    treadle.cache_append(*arrays, **options)
-    return np.concatenate([to_host(x).ravel() for x in (*arrays[2:4], options["q"])])
+    """The first output, or all that a call writes. It writes to copies of its arguments."""
+    if name == "cache_append" or options.keys() & {"out", "residual"}:
+        arrays, options = deepcopy((arrays, options))
+    result = getattr(treadle, name)(*arrays, **options)
+    if name == "cache_append":
+        outputs = [*arrays[2:4], options["q"]]
+    elif name == "hadamard_quantize":
+        values, scales = map(to_host, result)
+        outputs = [values.reshape(*scales.shape, -1) * scales[..., None]]
+    elif name == "hadamard_pair":
+        outputs = result
+    elif "residual" in options:
+        outputs = [result, options["residual"]]
+    else:
+        outputs = [result[0] if isinstance(result, tuple) else result]
+    return np.concatenate([to_host(x).ravel() for x in outputs], dtype=np.float32)
+
+
+def failures(call: Call, wanted: set[str], ran: set[str]) -> Iterator[str]:
+    """Runs the `wanted` kernels that accept a call, and adds them to `ran`."""
+    name, arrays, options = call
+    if not any(label.startswith(f"{name}:") for label in wanted):
+        return
+    gpu_arrays = [to_gpu(array) for array in arrays]
+    gpu_options = {key: to_gpu(value) for key, value in options.items()}
+    refusals = treadle.explain(name, *gpu_arrays, **gpu_options).refusals
+    kernels = [k for k, refusal in refusals.items() if refusal is None and f"{name}:{k}" in wanted]
+    if not kernels:
+        return
+    expected = result_of(*call)
+    tolerance = INT8_TOLERANCE if name == "hadamard_quantize" else TOLERANCE
+    for kernel in kernels:
+        result = result_of(name, gpu_arrays, gpu_options | {"kernel": kernel})
+        ran.add(f"{name}:{kernel}")
+        if not np.abs(result - expected).max() <= tolerance * np.abs(expected).max():
+            yield f"{kernel} differs from the CPU: {name} {arrays[0].shape} {list(options)}"
 
 
 def main(pattern: str = "*") -> int:
     cupy.cuda.set_allocator(None)
+    known = (f"{name}:{kernel}" for name in OPERATIONS for kernel in treadle.kernels(name, "cuda"))
+    wanted = {label for label in known if fnmatch(label, pattern)}
     ran, wrong = set(), 0
-    for name, arrays, options in (
-        *attention_calls(),
-        *cache_calls(),
-        *append_calls(),
-        *other_calls(),
+    for call in chain(
+        attention_calls(),
+        cache_calls(),
+        append_calls(),
+        matmul_calls(),
+        linear_calls(),
+        hadamard_calls(),
+        norm_calls(),
+        other_calls(),
     ):
-        expected = result_of(name, arrays, options).astype(np.float32)
-        gpu_arrays = [to_gpu(array) for array in arrays]
-        gpu_options = {key: to_gpu(value) for key, value in options.items()}
-        for kernel, refusal in treadle.explain(name, *gpu_arrays, **gpu_options).refusals.items():
-            if refusal is not None or not fnmatch(f"{name}:{kernel}", pattern):
-                continue
-            result = result_of(name, gpu_arrays, gpu_options | {"kernel": kernel})
-            ran.add(f"{name}:{kernel}")
-            if not np.abs(result - expected).max() <= TOLERANCE * np.abs(expected).max():
-                print(f"{kernel} differs from the CPU: {name} {arrays[0].shape} {list(options)}")
-                wrong += 1
+        for failure in failures(call, wanted, ran):
+            print(failure, flush=True)
+            wrong += 1
     print("ran", *sorted(ran))
+    if missed := wanted - ran:
+        print("not reached", *sorted(missed))
     return 1 if wrong or not ran else 0
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -22,11 +23,14 @@ from treadle.bench import (
     chart,
     command,
     machines,
+    products,
+    rowwise,
     serving,
     sweep,
     tables,
     timing,
     variants,
+    warming,
     worker,
     workloads,
 )
@@ -38,17 +42,22 @@ SMALL_WORKLOADS = [
     workloads.Attention(2, 70, 4, 64, causal=True, kv_heads=2),
     workloads.Attention(1, 40, 2, 64, heads_first=True),
     workloads.PackedAttention((5, 40, 17), 2, 64, causal=True),
-    workloads.Linear(40, 320, 64),
-    workloads.GroupedScores(2, 3, 320),
-    workloads.Hadamard(40, 256),
-    workloads.Glu(40, 64),
-    workloads.Glu(40, 64, "sigmoid"),
+    products.Linear(40, 320, 64),
+    products.GroupedScores(2, 3, 320),
+    rowwise.Hadamard(40, 256),
+    products.Linear(1, 320, 64),
+    products.MixedLinear(4, 320, 64),
+    products.GatedLinear(5, 80, 64),
+    products.GroupedValues(2, 3, 40),
+    *(rowwise.Glu(40, 64, activation) for activation in reference.ACTIVATIONS),
+    rowwise.RmsNorm(40, 64),
+    rowwise.RmsNorm(40, 64, residual=True),
 ]
 SMALL_CASES = [
     Case("gpu-grid", SMALL_WORKLOADS[0]),
     Case("cpu-attention", workloads.Attention(1, 64, 2, 32), "float32", quick=True),
-    Case("cpu-hadamard", workloads.Hadamard(4, 128), "float32"),
-    Case("cpu-hadamard", workloads.Hadamard(8, 128), "float16"),
+    Case("cpu-hadamard", rowwise.Hadamard(4, 128), "float32"),
+    Case("cpu-hadamard", rowwise.Hadamard(8, 128), "float16"),
 ]
 
 
@@ -65,12 +74,12 @@ class InProcessWorker:
         pass
 
 
-class Crashing(workloads.Hadamard):
+class Crashing(rowwise.Hadamard):
     def inputs(self, machine, dtype):
         signal.raise_signal(signal.SIGKILL)
 
 
-class Spoiling(workloads.Hadamard):
+class Spoiling(rowwise.Hadamard):
     """Fails as a GPU does: from then on, so does everything else."""
 
     def inputs(self, machine, dtype):
@@ -88,9 +97,10 @@ def brief_races(monkeypatch):
 
 
 @pytest.fixture(params=["numpy", "torch", pytest.param("cuda", marks=pytest.mark.gpu)])
-def machine(request):
+def machine(request, monkeypatch):
     if request.param == "numpy":
         return machines.Machine()
+    monkeypatch.setattr(machines, "_compile", lambda formula: formula)  # it would take seconds
     kind = machines.TorchGpu if request.param == "cuda" else machines.TorchCpu
     return kind(pytest.importorskip("torch"))
 
@@ -127,17 +137,66 @@ def test_every_group_has_cases_with_distinct_names():
 @pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.label())
 def test_peers_do_the_same_work(machine, workload):
     inputs, options = workload.inputs(machine, "float16"), workload.options(machine, "float16")
-    exact = reference.to_numpy(getattr(reference, workload.operation)(*inputs, **options).exact)
+
+    def copied():
+        return [machine.clone(x) for x in inputs]
+
+    expected = workload.bind(getattr(reference, workload.operation), inputs, **options)()
+    exact = reference.to_numpy(expected.exact)
     if isinstance(workload, workloads.Attention):
         exact = exact.swapaxes(1, 2)
-    for name, call in workload.peers(machine, inputs).items():
+    # These peers round their operands, so that a small result's error follows the large ones.
+    rounds = isinstance(workload, products.MixedLinear | products.GatedLinear)
+    tolerance = 0.001 * abs(exact).max() if rounds else 0.01
+    for name, call in workload.peers(machine, copied()).items():
         result = reference.to_numpy(call()).reshape(exact.shape)
-        np.testing.assert_allclose(result, exact, rtol=0.01, atol=0.01, err_msg=name)
+        np.testing.assert_allclose(result, exact, rtol=0.01, atol=tolerance, err_msg=name)
 
-    result = getattr(treadle, workload.operation)(*inputs, **options)
+    result = workload.bind(getattr(treadle, workload.operation), copied(), **options)()
     assert workload.error(inputs, options, result) <= 1
     result[(-1,) * result.ndim] += 100
     assert workload.error(inputs, options, result) > 1
+
+
+@pytest.mark.parametrize(
+    ("workload", "traffic"),
+    [
+        (products.MixedLinear(4, 32, 64), 4 * 64 * 4 + 32 * 64 * 2 + 4 * 32 * 4),
+        (products.GatedLinear(4, 32, 64), (4 * 64 + 32 * 64 + 4 * 16) * 2),
+        (rowwise.Hadamard(3, 96, 96), 2 * 3 * 96 * 2),
+        (rowwise.Hadamard(3, 344, 344, base=172), 2 * 3 * 344 * 2),
+        (rowwise.QuantizedHadamard(3, 256), 3 * 256 * 3 + 3 * 2 * 4),
+        (rowwise.QuantizedHadamard(3, 256, 256, "float8_e4m3fn"), 3 * 256 * 3 + 3 * 4),
+        (rowwise.RmsNorm(3, 64, residual=True), (4 * 3 + 1) * 64 * 2),
+    ],
+    ids=lambda value: value.label() if isinstance(value, workloads.Workload) else "",
+)
+def test_every_kernel_of_a_case_is_checked_counted_and_raced(machine, workload, traffic):
+    case = Case(f"{'gpu' if machine.device == 'cuda' else 'cpu'}-gates", workload, "float16")
+    rows = Runner(machine, Setting(machines.cpu_threads(), kernel_patterns=("*",))).run(case)
+    assert sum(row.is_default for row in rows) == 1
+    for row in rows:
+        assert (row.failure, row.peer_failures, row.bytes) == (None, {}, traffic)
+        assert row.is_sound
+
+
+@pytest.mark.parametrize("codes", ["int8", "float8_e4m3fn"])
+def test_a_wrong_code_or_scale_is_noticed(machine, codes):
+    workload = rowwise.QuantizedHadamard(3, 256, codes=codes)
+    inputs, options = workload.inputs(machine, "float16"), workload.options(machine, "float16")
+    values, scales = treadle.hadamard_quantize(*inputs, **options)
+    assert workload.error(inputs, options, (values, scales * 1.2)) > 1
+    values[-1] = values[0]
+    assert workload.error(inputs, options, (values, scales)) > 1
+
+
+def test_a_copy_and_a_read_move_as_many_bytes_as_the_case():
+    machine = machines.TorchCpu(pytest.importorskip("torch"))
+    gate, linear = rowwise.Glu(40, 64), products.Linear(1, 8, 64)
+    copy = gate.bounds(machine, gate.inputs(machine, "bfloat16"), 40 * 96 * 2)["copy"]
+    assert 2 * workloads.nbytes(copy()) == 40 * 96 * 2
+    inputs = linear.inputs(machine, "float32")
+    assert linear.bounds(machine, inputs, 0)["read"]() == inputs[1].sum()
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -238,6 +297,12 @@ def test_candidates_take_turns_and_one_may_fail():
     assert outcome.failures == {"bad": "division by zero"}
 
 
+def test_cpu_candidates_never_take_the_same_copy_in_a_row():
+    candidates = {name: [partial(str, f"{name}{copy}") for copy in range(3)] for name in "ab"}
+    (a,), (b,) = timing.in_one_rotation(candidates).values()
+    assert [a(), b(), a(), a(), b()] == ["a0", "b1", "a2", "a0", "b1"]
+
+
 def test_a_slow_first_call_does_not_shorten_the_turns(monkeypatch):
     costs = []
 
@@ -316,6 +381,56 @@ def test_cpu_means_keep_the_dtypes_apart():
     assert "float16 vs P: geometric mean 8.00x over 2" in text
 
 
+def test_each_named_series_has_a_summary_that_pools_its_dtypes():
+    row = Row("cpu-gates", "a", "cpu", "float32", {}, 1, "k", error=0, seconds=1, bytes=1 << 30)
+    rows = [
+        replace(row, series="small", peers={"copy": 2}),
+        replace(row, series="small", peers={"copy": 0.5}, dtype="float16", seconds=4),
+        replace(row, series="small", peers={"copy": 9}, error=2),
+        replace(row, series="large", peers={"P": 3}),
+    ]
+    assert tables.group_table(rows, Limits(1 << 30, 1)).split("\n  ")[-3:] == [
+        "small: vs copy: geometric mean 0.50x over 2, worst 0.12x (a, float16); 1 failed or wrong",
+        "small: of the limit: geometric mean 0.50 over 2, worst 0.25 (a, float16); "
+        "1 failed or wrong",
+        "large: vs P: 3.00x (a)",
+    ]
+
+
+def test_raced_kernels_are_summarised_after_the_defaults():
+    row = Row("gpu-linear", "a", "cuda", "float16", {}, forced=True, error=0, peers={"P": 4})
+    rows = [
+        replace(row, kernel=kernel, seconds=seconds, is_default=seconds == 1)
+        for kernel, seconds in (("j", 1), ("k", 4), ("j", 4), ("k", 1))
+    ]
+    text = tables.group_table(rows, Limits(1, 1))
+    assert re.findall(r"(\w+) vs P: geometric mean (\S+)", text) == [
+        ("default", "4.00x"),
+        ("j", "2.00x"),
+        ("k", "2.00x"),
+    ]
+    assert re.findall(r"(\w) \* ", text) == ["j", "k"]
+
+
+def test_warming_calls_each_compiled_peer_and_names_those_that_fail(bench, monkeypatch):
+    called = []
+
+    def formula(functional, x, activation):
+        called.append(activation)
+        if activation == "relu":
+            raise worker.WorkerLostError("no compiler")
+
+    machine = machines.TorchCpu(pytest.importorskip("torch"))
+    cases = [Case("gpu-gates", rowwise.Glu(2, 8, name)) for name in ("relu", "gelu", "silu")]
+    monkeypatch.setattr(command, "all_cases", lambda *_: [*cases, *SMALL_CASES])
+    monkeypatch.setattr(warming, "Worker", InProcessWorker)
+    monkeypatch.setattr(Runner, "open", lambda setting: Runner(machine, setting))
+    monkeypatch.setattr(rowwise, "torch_glu", formula)
+    status, output, _ = bench("--warm", "--threads", 2)
+    assert (status, output) == (1, "a peer failed on gpu-gates relu 2x8: no compiler\n")
+    assert sorted(called) == ["gelu", "relu", "silu"]
+
+
 def test_the_charts_bars_are_to_scale():
     svg = ElementTree.fromstring(chart.draw(made_up_grid()))
     assert "A & B. Geometric mean: 4.00" in "".join(svg.itertext())
@@ -348,7 +463,7 @@ def test_filters(bench, words, names):
     status, output, _ = bench(*words, "--threads", 1, "--json")
     assert status == 0
     assert [(row["name"], row["threads"]) for row in json.loads(output)["rows"]] == [(*names, 1)]
-    assert [line[25:] for line in bench(*words, "--list")[1].splitlines()] == names
+    assert [line[28:] for line in bench(*words, "--list")[1].splitlines()] == names
 
 
 def test_a_pattern_races_every_kernel_that_matches(bench):
@@ -371,7 +486,7 @@ def test_a_bad_case_fails_the_run_but_does_not_stop_it(bench, monkeypatch, tmp_p
 
 
 def test_a_crash_or_a_spoiled_device_costs_only_its_own_case(bench, monkeypatch):
-    good = workloads.Hadamard(4, 128)
+    good = rowwise.Hadamard(4, 128)
     cases = [Case("cpu-gates", kind, "float32") for kind in (Crashing(1, 128), good)]
     cases += [Case("cpu-gates", kind, "float32") for kind in (Spoiling(2, 128), good)]
     monkeypatch.setattr(command, "all_cases", lambda *_: [*cases, SMALL_CASES[2]])
@@ -411,6 +526,7 @@ def test_a_gpu_without_pytorch_is_explained(bench, monkeypatch):
         (["--name", "nonesuch"], "no case matches"),
         (["--kernel", "nonesuch"], "no kernel matches 'nonesuch'"),
         (["--device", "cuda"], "need"),
+        (["--warm"], "none of these cases has a compiled peer"),
         (["--json", "missing/run.json"], "cannot write missing/run.json"),
         (["--load", "missing.json"], "No such file"),
         (["--load", __file__], "is not the JSON that treadle bench writes"),

@@ -8,16 +8,11 @@ from typing import Any
 import numpy as np
 
 from treadle.bench import serving
+from treadle.bench.products import GatedLinear, GroupedScores, GroupedValues, Linear, MixedLinear
+from treadle.bench.rowwise import Glu, Hadamard, QuantizedHadamard, RmsNorm
 from treadle.bench.variants import Biased, BlockSparse, Dropped, Softcapped, Windowed
-from treadle.bench.workloads import (
-    Attention,
-    Glu,
-    GroupedScores,
-    Hadamard,
-    Linear,
-    PackedAttention,
-    Workload,
-)
+from treadle.bench.workloads import Attention, PackedAttention, Workload
+from treadle.reference import ACTIVATIONS
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -34,9 +29,13 @@ GROUPS = {
     "gpu-paged": "shuffled pages, batch invariance and mixed batches, against Treadle without them",
     "gpu-quantized": "rotated 8- and 4-bit caches, against Treadle's own in bfloat16",
     "gpu-hadamard": "the Hadamard transform",
-    "gpu-gates": "SwiGLU",
-    "gpu-grouped": "K.Q for grouped heads, against folding each group into rows by hand",
-    "gpu-linear": "linear layers",
+    "gpu-gates": "gated activations",
+    "gpu-norm": "RMS normalisation",
+    "gpu-grouped": "K.Q and P.V for grouped heads, against folding each group into rows by hand",
+    "gpu-linear": "linear layers of 1 to 64 rows",
+    "gpu-gemm": "linear layers of 128 rows and more",
+    "gpu-mixed": "linear layers with float16 weights and float32 activations",
+    "gpu-gated-linear": "SwiGLU's two projections and its gate",
     "cpu-attention": "attention",
     "cpu-decode": "decoding with 32 query heads on 8 KV heads of 128",
     "cpu-scaling": "attention on more and more threads",
@@ -58,6 +57,7 @@ class Case:
     isa: str | None = None  # the CPU instruction set that both sides are held to
     kernels: str = "*"  # the best kernel that matches this pattern runs
     peer: str | None = None  # the only one to race
+    series: str = ""  # the part of its group that it is averaged with
 
     @property
     def device(self) -> str:
@@ -72,8 +72,13 @@ class Case:
         """Whether it times the call rather than the kernel."""
         return self.group.endswith("-call")
 
+    @property
+    def has_compiled_peer(self) -> bool:
+        return self.device == "cuda" and self.workload.setup_seconds > 0
+
 
 _TINY = Attention(1, 16, 8, 64, heads_first=True, pinned_peers=False)
+_WEIGHTS = ((4096, 4096), (28672, 4096), (4096, 14336))  # Llama 3 8B's, as (outputs, depth)
 
 
 def _packed_batches() -> Iterator[PackedAttention]:
@@ -155,18 +160,53 @@ def _gpu_serving() -> Iterator[Case]:
     yield Case("gpu-quantized", serving.Append(16384, page_size=64, format="int4"))
 
 
-def _gpu_others() -> Iterator[Case]:
-    for rows in (1, 256, 16384):
-        yield Case("gpu-hadamard", Hadamard(rows, 8192), "float16", quick=rows == 16384)
-    for rows in (1, 256, 16384):
-        yield Case("gpu-gates", Glu(rows, 28672), quick=rows == 16384)
-    yield Case("gpu-grouped", GroupedScores(1, 1, 8192))
-    yield Case("gpu-grouped", GroupedScores(32, 1, 2048), quick=True)
-    yield Case("gpu-grouped", GroupedScores(1, 512, 4096))
-    yield Case("gpu-linear", Linear(1, 4096, 4096))
-    yield Case("gpu-linear", Linear(4096, 4096, 4096), quick=True)
-    for rows in (1, 16, 128, 4096):
-        yield Case("gpu-linear", Linear(rows, 28672, 4096))
+def _gpu_hadamard() -> Iterator[Case]:
+    def case(series: str, workload: Workload, dtype: str = "float16") -> Case:
+        return Case("gpu-hadamard", workload, dtype, workload == quick, series=series)
+
+    rows = 16384
+    quick = Hadamard(rows, 8192)
+    for block in (32, 64, 128, 256, 512, 1024):
+        yield case("blocks to 1,024", Hadamard(rows, 8192, block))
+    yield case("blocks to 1,024", Hadamard(rows, 8192, 1024), "bfloat16")
+    for block in (2048, 4096, 8192, 16384, 32768):
+        yield case("blocks of 2,048 to 32,768", Hadamard(rows, max(block, 8192), block))
+    yield case("blocks of 2,048 to 32,768", Hadamard(rows, 8192, 8192), "bfloat16")
+    for block, dtype in ((5120, "float16"), (14336, "float16"), (14336, "bfloat16")):
+        yield case("5,120 and 14,336", Hadamard(rows, block, block), dtype)
+    yield case("with a base", Hadamard(rows, 11008, 11008, base=172))
+    for block, codes in product((128, 8192), ("int8", "float8_e4m3fn")):
+        yield case("quantized", QuantizedHadamard(rows, 8192, block, codes))
+    for few, (width, block) in product((1, 256), ((8192, 128), (14336, 14336))):
+        yield case("1 and 256 rows", Hadamard(few, width, block))
+
+
+def _gpu_gates_and_norms() -> Iterator[Case]:
+    for rows, activation in product((1, 256, 16384), ACTIVATIONS):
+        yield Case("gpu-gates", Glu(rows, 28672, activation))
+    for residual, rows in product((False, True), (1, 256, 16384)):
+        series = "with a residual" if residual else "plain"
+        yield Case("gpu-norm", RmsNorm(rows, 4096, residual), series=series)
+
+
+def _gpu_products() -> Iterator[Case]:
+    for series, kind in (("K.Q", GroupedScores), ("P.V", GroupedValues)):
+        for batch, queries, keys in ((1, 1, 8192), (32, 1, 2048), (1, 512, 4096)):
+            yield Case("gpu-grouped", kind(batch, queries, keys), quick=batch == 32, series=series)
+
+    quick = Linear(1, 4096, 4096), Linear(4096, 4096, 4096)
+    row_counts = {"gpu-linear": (1, 4, 8, 16, 32, 64), "gpu-gemm": (128, 256, 1024, 4096)}
+    for group, counts in row_counts.items():
+        for weight, rows in product(_WEIGHTS, counts):
+            linear = Linear(rows, *weight)
+            yield Case(group, linear, quick=linear in quick)
+    for weight, rows in product(_WEIGHTS, (1, 4, 8)):
+        yield Case("gpu-mixed", MixedLinear(rows, *weight), "float16")
+
+    spans = {"1 to 16 rows": (1, 16), "64 to 1,024 rows": (64, 256, 1024), "4,096 rows": (4096,)}
+    for series, span in spans.items():
+        for rows in span:
+            yield Case("gpu-gated-linear", GatedLinear(rows, 28672, 4096), series=series)
 
 
 def _cpu(threads: int) -> Iterator[Case]:
@@ -183,14 +223,25 @@ def _cpu(threads: int) -> Iterator[Case]:
         yield Case("cpu-scaling", workload, "float32", threads=count)
     yield Case("cpu-call", _TINY, "float32")
 
-    others: dict[str, list[Workload]] = {
-        "cpu-linear": [Linear(512, 2048, 2048), Linear(16, 4096, 4096), Linear(1, 14336, 4096)],
-        "cpu-gates": [Glu(512, 22016), Glu(512, 22016, "sigmoid")],
-        "cpu-hadamard": [Hadamard(2048, 8192), Hadamard(2048, 8192, block=1024)],
-    }
-    for group, workloads in others.items():
-        for dtype, other in product(("float32", "bfloat16"), workloads):
-            yield Case(group, other, dtype, quick=dtype == "float32" and other is workloads[0])
+    yield from _cpu_others()
+
+
+def _cpu_others() -> Iterator[Case]:
+    for case in (
+        Case("cpu-linear", Linear(512, 2048, 2048), quick=True, series="512 rows"),
+        Case("cpu-linear", Linear(16, 4096, 4096), series="16 rows"),
+        Case("cpu-linear", Linear(1, 14336, 4096), series="one row"),
+        Case("cpu-gates", Glu(512, 22016), quick=True, series="gates"),
+        Case("cpu-gates", Glu(512, 22016, "sigmoid"), series="gates"),
+        Case("cpu-gates", Glu(512, 22016, "gelu"), peer="copy", series="gates"),
+        Case("cpu-hadamard", Hadamard(2048, 8192), quick=True, series="blocks to 1,024"),
+        Case("cpu-hadamard", Hadamard(2048, 8192, 1024), series="blocks to 1,024"),
+        Case("cpu-hadamard", Hadamard(1024, 14336, 14336), series="14,336"),
+    ):
+        yield replace(case, dtype="float32")
+        # PyTorch's 16-bit matmul can take seconds.
+        peer = "copy" if case.group == "cpu-hadamard" else case.peer
+        yield from (replace(case, dtype=dtype, quick=False, peer=peer) for dtype in DTYPES[1:])
 
 
 def all_cases(threads: int, isa: str | None = None) -> list[Case]:
@@ -201,4 +252,5 @@ def all_cases(threads: int, isa: str | None = None) -> list[Case]:
         for case in cpu
         if case.group == "cpu-attention" and isa == "avx512"
     ]
-    return [*_gpu_attention(), *_gpu_serving(), *_gpu_others(), *cpu, *narrower]
+    gpu = _gpu_attention, _gpu_serving, _gpu_hadamard, _gpu_gates_and_norms, _gpu_products
+    return [*(case for cases in gpu for case in cases()), *cpu, *narrower]

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import treadle
 from treadle import _native
+from treadle._inspection import OPERATIONS
 from treadle.bench import chart, machines, tables
 from treadle.bench.cases import DTYPES, GROUPS, Case, all_cases
 from treadle.bench.results import Results, Row
 from treadle.bench.runner import Setting
 from treadle.bench.sweep import Sweep
+from treadle.bench.warming import warm
 
 _STANDARD_OUTPUT = Path("-")
 
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, action="append", help="may be repeated")
     add("--quick", action="store_true", help="a few cases, in seconds")
     add("--list", action="store_true", help="name the cases and stop")
+    add("--warm", action="store_true", help="fill PyTorch's compile cache for their peers and stop")
 
     add = parser.add_argument_group("conditions").add_argument
     add("--kernel", action="append", help="race the kernels of this name or pattern, such as '*'")
@@ -79,8 +82,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
     for pattern in args.groups:
         if not any(_matches(group, [pattern]) for group in GROUPS):
             raise UsageError(f"no group matches {pattern!r}; the groups are {', '.join(GROUPS)}")
-    operations = "attention", "cache_append", "matmul", "hadamard", "glu"
-    known = [kernel for name in operations for kernel in treadle.kernels(name)]
+    known = [kernel for name in OPERATIONS for kernel in treadle.kernels(name)]
     for pattern in args.kernel or ():
         if not any(fnmatchcase(kernel, pattern) for kernel in known):
             raise UsageError(f"no kernel matches {pattern!r}; `treadle info` lists them")
@@ -117,6 +119,15 @@ def _measure(args: argparse.Namespace, command: str, threads: int) -> Results:
     return results
 
 
+def _warm(args: argparse.Namespace, threads: int) -> int:
+    cases = [case for case in _chosen_cases(args, threads) if case.has_compiled_peer]
+    if not cases:
+        raise UsageError("none of these cases has a compiled peer")
+    failures = warm(cases, Setting(threads, use_torch=not args.numpy))
+    print("\n".join(failures) or f"Compiled the peers of {len(cases)} cases.")
+    return int(bool(failures))
+
+
 def _save(results: Results, path: Path | None) -> None:
     if path not in (None, _STANDARD_OUTPUT):
         path.write_text(results.to_json())
@@ -137,8 +148,10 @@ def run(args: argparse.Namespace, command: str) -> int:
     threads = args.threads or machines.cpu_threads()
     if args.list:
         cases = _chosen_cases(args, threads)
-        print("\n".join(f"{case.group:15}{case.dtype:10}{case.name}" for case in cases))
+        print("\n".join(f"{case.group:18}{case.dtype:10}{case.name}" for case in cases))
         return 0
+    if args.warm:
+        return _warm(args, threads)
 
     if args.load:
         results = _load(args)

@@ -4,8 +4,9 @@ import ctypes
 import importlib
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from treadle._frameworks import CPU
 from treadle.bench.results import Limits
 from treadle.bench.timing import Call, CudaTimer, HostTimer, Timer, seconds_of, wait_until_idle
 from treadle.reference.arrays import Array
+
+_MOST_COMPILED_SHAPES = 256  # of one function; PyTorch stops at 8 by itself
 
 # What holds PyTorch's own kernels, oneDNN and MKL to an instruction set. "avx512" keeps the
 # bfloat16 and float16 extensions and leaves out AMX.
@@ -43,6 +46,16 @@ def keep_freed_memory() -> None:
         mallopt(most_mapped_blocks, 0)
 
 
+@cache
+def _compile(formula: Callable[..., Array]) -> Any:
+    """For each exact shape, and failing where PyTorch would fall back to eager calls."""
+    importlib.import_module("torch._dynamo").config.recompile_limit = _MOST_COMPILED_SHAPES
+    # Launch sizes are tuned anew, since the process that filled the cache may have shared its GPU.
+    options = {"autotune_local_cache": False}
+    torch = importlib.import_module("torch")
+    return torch.compile(formula, dynamic=False, fullgraph=True, options=options)
+
+
 # These ask about the CPU alone, since `treadle.devices` would start every GPU.
 def cpu_threads() -> int:
     """How many threads Treadle now uses."""
@@ -64,6 +77,7 @@ class Machine:
     copy_bytes = 1 << 27
     matmul_size = 1536
     matmul_dtype = "float32"
+    formula_peer = "PyTorch"  # the name of what `compiled` gives
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
@@ -101,6 +115,21 @@ class Machine:
 
     def clone(self, x: Array) -> Array:
         return x.copy("K")
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.astype(dtype)
+
+    def compiled(self, formula: Callable[..., Array]) -> Callable[..., Array]:
+        """As programs run it on this device, given `torch.nn.functional` as its first argument."""
+        return partial(formula, self.torch.nn.functional)
+
+    def copying(self, x: Array, count: int) -> dict[str, Call]:
+        """A copy of the first `count` bytes of the dense `x`. NumPy's one thread bounds nothing."""
+        return {}
+
+    def reading(self, x: Array) -> dict[str, Call]:
+        """Likewise a read of all of `x`."""
+        return {}
 
     def set_threads(self, count: int) -> None:
         """Sets Treadle's thread count, which follows OpenMP's. NumPy's BLAS keeps its own."""
@@ -181,6 +210,17 @@ class TorchCpu(Machine):
     def clone(self, x: Array) -> Array:
         return x.clone()
 
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.to(getattr(self.torch, dtype))
+
+    def copying(self, x: Array, count: int) -> dict[str, Call]:
+        # Negation makes it a kernel: in a CUDA graph, a short memcpy takes longer than one.
+        return {"copy": x.view(-1).view(self.torch.int32)[: count // 4].neg}
+
+    def reading(self, x: Array) -> dict[str, Call]:
+        # Seen as float32, 16-bit values need no conversion that could slow the sum.
+        return {"read": x.view(-1).view(self.torch.float32).sum}
+
     def set_threads(self, count: int) -> None:
         self.torch.set_num_threads(count)
         super().set_threads(count)
@@ -202,6 +242,7 @@ class TorchGpu(TorchCpu):
     copy_bytes = 1 << 30
     matmul_size = 8192
     matmul_dtype = "bfloat16"
+    formula_peer = "compiled"
 
     def name(self) -> str:
         return str(self.torch.cuda.get_device_name())
@@ -215,6 +256,9 @@ class TorchGpu(TorchCpu):
 
     def describe(self) -> str:
         return f"PyTorch {self.torch.__version__}, cuDNN {self.torch.backends.cudnn.version()}"
+
+    def compiled(self, formula: Callable[..., Array]) -> Callable[..., Array]:
+        return super().compiled(_compile(formula))
 
     def timer(self, calls: Sequence[Call]) -> Timer:
         return CudaTimer(self.torch, calls)

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -36,6 +36,8 @@ class Row:
     isa: str | None = None  # the instruction set that both sides were held to
     kernel: str | None = None
     forced: bool = False  # whether --kernel chose it
+    is_default: bool = False  # whether a call that names no kernel runs it
+    series: str = ""  # the part of its group that it is averaged with
     error: float | None = None  # as a share of what the accuracy rule allows
     seconds: float | None = None
     flops: float = 0
@@ -68,7 +70,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Summary:
-    """Some rows' speed over one peer."""
+    """Some rows' speed, over a peer's or a limit."""
 
     mean: float  # geometric
     worst: float
@@ -77,8 +79,12 @@ class Summary:
 
 
 def summarise(rows: Iterable[Row], peer: str) -> Summary | None:
+    return summarise_by(rows, lambda row: row.speedup(peer))
+
+
+def summarise_by(rows: Iterable[Row], ratio: Callable[[Row], float | None]) -> Summary | None:
     """Leaves out wrong answers, whose speed means nothing."""
-    pairs = [(speedup, row) for row in rows if row.is_sound and (speedup := row.speedup(peer))]
+    pairs = [(speedup, row) for row in rows if row.is_sound and (speedup := ratio(row))]
     if not pairs:
         return None
     mean = statistics.geometric_mean(speedup for speedup, _ in pairs)

@@ -12,9 +12,18 @@ import treadle
 from treadle._quantized import map_parts
 from treadle.bench import machines
 from treadle.bench.cases import Case
+from treadle.bench.products import Linear
 from treadle.bench.results import Device, Row
-from treadle.bench.timing import Call, copies_past_cache, describe, race, seconds_of
-from treadle.bench.workloads import Linear, nbytes
+from treadle.bench.timing import (
+    Call,
+    copies_past_cache,
+    describe,
+    in_one_rotation,
+    race,
+    seconds_of,
+)
+from treadle.bench.workloads import nbytes
+from treadle.reference.arrays import Array
 
 
 class UnavailableError(Exception):
@@ -33,8 +42,8 @@ class Setting:
 
 
 def blank_row(case: Case, failure: str | None = None) -> Row:
-    shape = asdict(case.workload)
-    return Row(case.group, case.name, case.device, case.dtype, shape, isa=case.isa, failure=failure)
+    row = Row(case.group, case.name, case.device, case.dtype, asdict(case.workload))
+    return replace(row, isa=case.isa, series=case.series, failure=failure)
 
 
 def _accepting(explanation: treadle.Explanation, isa: str | None) -> list[str]:
@@ -107,12 +116,21 @@ class Runner:
         self.machine.check()
         return rows
 
+    def call_peers(self, case: Case) -> None:
+        """Makes those compile that do so at their first call."""
+        inputs = case.workload.inputs(self.machine, case.dtype)
+        for call in case.workload.peers(self.machine, inputs).values():
+            call()
+
+    def _copy(self, inputs: list[Array]) -> list[Array]:
+        return [map_parts(x, self.machine.clone) for x in inputs]
+
     def _kernels(self, case: Case, explanation: treadle.Explanation) -> list[str]:
-        names = _accepting(explanation, case.isa)
         if patterns := self.setting.kernel_patterns:
+            names = _accepting(explanation, case.isa)
             return [name for name in names if any(fnmatchcase(name, p) for p in patterns)]
         family = [name for name in explanation.refusals if fnmatchcase(name, case.kernels)]
-        names = [name for name in names if name in family]
+        names = [name for name in _accepting(explanation, case.isa) if name in family]
         if not names:
             reasons = [f"{name} {why}" for name in family if (why := explanation.refusals[name])]
             which = "kernel" if case.kernels == "*" else f"kernel {case.kernels}"
@@ -123,41 +141,44 @@ class Runner:
         machine, workload = self.machine, case.workload
         inputs = workload.inputs(machine, case.dtype)
         options = workload.options(machine, case.dtype)
-        explanation = treadle.explain(workload.operation, *inputs, **options)
+        explain = partial(treadle.explain, workload.operation)
+        explanation = workload.bind(explain, inputs, **options)()
         kernels = self._kernels(case, explanation)
         if not kernels:
             return []
 
         count = 1 if case.is_eager else copies_past_cache(nbytes(*inputs), machine.most_copies)
-        copies = [
-            inputs,
-            *([map_parts(x, machine.clone) for x in inputs] for _ in range(count - 1)),
-        ]
+        copies = [inputs, *(self._copy(inputs) for _ in range(count - 1))]
         operation = getattr(treadle, workload.operation)
         candidates: dict[str, list[Call]] = {}
-        rows = []
+        rows, traffic = [], 0
         for kernel in kernels:
             row = replace(blank, kernel=kernel, forced=bool(self.setting.kernel_patterns))
+            row.is_default = kernel == explanation.kernel
             rows.append(row)
             # Where it can, time the call that a program makes, dispatch included.
-            forcing = {} if kernel == explanation.kernel else {"kernel": kernel}
-            calls: list[Call] = [partial(operation, *xs, **options, **forcing) for xs in copies]
+            keywords = options if row.is_default else {**options, "kernel": kernel}
+            checked = self._copy(inputs) if workload.changes_inputs else inputs
             try:
-                result = calls[0]()
+                result = workload.bind(operation, checked, **keywords)()
             except treadle.Error as error:
                 row.failure = describe(error)
                 continue
             # JSON has no infinity.
             row.error = min(workload.error(inputs, options, result), sys.float_info.max)
-            row.flops, row.bytes = workload.flops(), workload.traffic(inputs, result)
-            candidates[kernel] = calls
-            del result
+            traffic = workload.traffic(inputs, result)
+            row.flops, row.bytes = workload.flops(), traffic
+            candidates[kernel] = [workload.bind(operation, xs, **keywords) for xs in copies]
+            del checked, result
 
         # NumPy's threads cannot be set, so it is no peer for a case with a count of its own.
         for copy in copies if machine.torch or not case.threads else ():
-            for peer, call in workload.peers(machine, copy).items():
+            peers = workload.peers(machine, copy) | workload.bounds(machine, copy, traffic)
+            for peer, call in peers.items():
                 if case.peer in (None, peer):
                     candidates.setdefault(peer, []).append(call)
+        if case.device == "cpu" and count > 1:
+            candidates = in_one_rotation(candidates)
         timer = machine.timer if workload.is_captured else machine.uncaptured_timer
         outcome = race(candidates, machine.eager_timer if case.is_eager else timer)
         for kernel, row in zip(kernels, rows, strict=True):

@@ -73,12 +73,19 @@ class Decoding(Workload):
     def query_counts(self) -> list[int]:
         return [self.queries] * len(self.lengths)
 
+    def _page_rows(self) -> int:
+        """Without pages, each sequence counts as one."""
+        return self.page_size or max(self.lengths)
+
     def page_counts(self) -> Array:
-        return -(-np.array(self.lengths) // (self.page_size or max(self.lengths)))
+        return -(-np.array(self.lengths) // self._page_rows())
+
+    def cache_shape(self) -> tuple[int, int]:
+        """Its pages, and the rows of each."""
+        return int(self.page_counts().sum()), self._page_rows()
 
     def cache(self, machine: Machine, dtype: str) -> Any:
-        rows = self.page_size or max(self.lengths)
-        return machine.random(dtype, int(self.page_counts().sum()), rows, KV_HEADS, HEAD_DIM)
+        return machine.random(dtype, *self.cache_shape(), KV_HEADS, HEAD_DIM)
 
     def inputs(self, machine: Machine, dtype: str) -> list[Array]:
         q = machine.random(dtype, len(self.lengths), self.queries, HEADS, HEAD_DIM)
@@ -233,8 +240,7 @@ class Quantized(Decoding):
         return f"{super().label()} {self.format}"
 
     def cache(self, machine: Machine, dtype: str) -> Any:
-        pages, rows = int(self.page_counts().sum()), self.page_size or max(self.lengths)
-        return _head_major_pages(machine, dtype, self.format, pages, rows)
+        return _head_major_pages(machine, dtype, self.format, *self.cache_shape())
 
     def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
         plain, dtype = replace(self, format=None), dtype_name(inputs[0].dtype)

@@ -1,9 +1,19 @@
 """Results as tables, for a terminal or in Markdown."""
 
 from treadle.bench.cases import GROUPS
-from treadle.bench.results import Device, Limits, Results, Row, peer_names, summarise
+from treadle.bench.results import (
+    Device,
+    Limits,
+    Results,
+    Row,
+    Summary,
+    peer_names,
+    summarise,
+    summarise_by,
+)
 
 _TEXT_COLUMNS = 3  # these align left, and the figures after them right
+_STREAMED_BYTES = 1 << 25  # a case with fewer says more about launches and caches than memory
 
 _LEGEND = (
     "error: against float64, as a share of what the accuracy rule allows.\n"
@@ -40,7 +50,8 @@ def describe_device(device: Device) -> str:
 
 
 def _cells(row: Row, limits: Limits, peers: list[str]) -> list[str]:
-    cells = [row.name, row.dtype, row.kernel or "-"]
+    mark = " *" if row.forced and row.is_default else ""
+    cells = [row.name, row.dtype, (row.kernel or "-") + mark]
     if row.seconds is None or row.error is None:
         return [*cells, "FAILED", *["-"] * (3 + len(peers))]
     if row.is_compute_bound(limits):
@@ -64,25 +75,50 @@ def _scaling(rows: list[Row], peers: list[str]) -> list[str]:
     return [f"from {first.threads} to {last.threads} threads: {listed}"]
 
 
-def _series(row: Row) -> str:
-    """Rows of one series are averaged. On a CPU, a peer's speed differs widely with the dtype."""
-    kernel, dtype = row.forced and row.kernel, row.device == "cpu" and row.dtype
-    return "".join(f"{word} " for word in (kernel, dtype) if word)
+def _by_series(rows: list[Row]) -> dict[str, list[Row]]:
+    """The rows that are averaged together. On a CPU, a peer's speed differs widely with the dtype.
+
+    Where --kernel chose the rows, each kernel has its own series, after those of the defaults.
+    """
+    labelled = [("default", row) for row in rows if row.forced and row.is_default]
+    labelled += [(row.kernel or "" if row.forced else "", row) for row in rows]
+    series: dict[str, list[Row]] = {}
+    for kernel, row in labelled:
+        part = f"{row.series}:" if row.series else row.device == "cpu" and row.dtype
+        series.setdefault("".join(f"{word} " for word in (kernel, part) if word), []).append(row)
+    return series
 
 
-def _remarks(rows: list[Row], peers: list[str]) -> list[str]:
+def _format_summary(summary: Summary, rows: list[Row], unit: str) -> str:
+    """Also counts the rows that were left out for a failure or a wrong answer."""
+    worst = summary.worst_row
+    where = f"{worst.name}, {worst.dtype}" if len({r.dtype for r in rows}) > 1 else worst.name
+    text = f"{summary.worst:.2f}{unit} ({where})"
+    if summary.count > 1:
+        text = f"geometric mean {summary.mean:.2f}{unit} over {summary.count}, worst {text}"
+    unsound = sum(not row.is_sound for row in rows)
+    return f"{text}; {unsound} failed or wrong" if unsound else text
+
+
+def _summaries(rows: list[Row], limits: Limits, peers: list[str]) -> list[str]:
+    """Of one series. One that has a name is summarised even if it is a single case."""
+    is_named = bool(rows[0].series)
+    lines = _scaling(rows, peers) if rows[0].group == "cpu-scaling" else []
+    for peer in peers:
+        if (summary := summarise(rows, peer)) and (is_named or summary.count > 1):
+            lines.append(f"vs {peer}: {_format_summary(summary, rows, 'x')}")
+    is_streamed = all(row.bytes >= _STREAMED_BYTES for row in rows if row.is_sound)
+    if is_named and is_streamed and any(row.peers.keys() & {"copy", "read"} for row in rows):
+        summary = summarise_by(rows, lambda row: row.share(limits))
+        lines += [f"of the limit: {_format_summary(summary, rows, '')}"] if summary else []
+    return lines
+
+
+def _remarks(rows: list[Row], limits: Limits, peers: list[str]) -> list[str]:
     """Means and worst cases, for each series; then the failures."""
     remarks = []
-    for series in dict.fromkeys(map(_series, rows)):
-        own = [row for row in rows if _series(row) == series]
-        lines = _scaling(own, peers) if own[0].group == "cpu-scaling" else []
-        for peer in peers:
-            if (summary := summarise(own, peer)) and summary.count > 1:
-                lines.append(
-                    f"vs {peer}: geometric mean {summary.mean:.2f}x over {summary.count}, "
-                    f"worst {summary.worst:.2f}x ({summary.worst_row.name})"
-                )
-        remarks += [series + line for line in lines]
+    for series, own in _by_series(rows).items():
+        remarks += [series + line for line in _summaries(own, limits, peers)]
     for row in rows:
         failures = {row.kernel or "Treadle": row.failure, **row.peer_failures}
         remarks += [f"{who} failed on {row.name}: {why}" for who, why in failures.items() if why]
@@ -102,7 +138,7 @@ def group_table(rows: list[Row], limits: Limits, *, markdown: bool = False) -> s
         ]
         for line in lines
     ]
-    title, remarks = f"{group}: {GROUPS.get(group, '')}", _remarks(rows, peers)
+    title, remarks = f"{group}: {GROUPS.get(group, '')}", _remarks(rows, limits, peers)
 
     if not markdown:
         lines.insert(1, ["-" * width for width in widths])

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 Call = Callable[[], Any]
@@ -150,6 +151,19 @@ def seconds_of(call: Call, make_timer: Callable[[Sequence[Call]], Timer]) -> flo
 def copies_past_cache(nbytes: int, most: int) -> int:
     """How many copies of the inputs to rotate so that no call finds them in a cache."""
     return max(2, min(most, math.ceil(_CACHE_FLUSH_BYTES / nbytes)))
+
+
+def in_one_rotation(candidates: Mapping[str, Sequence[Call]]) -> dict[str, list[Call]]:
+    """Each call takes the next copy of the inputs, whichever candidate took the last.
+
+    Where a turn may be one call, a candidate would otherwise find what its rival has just cached.
+    """
+    counter = itertools.count()
+
+    def call_next(calls: Sequence[Call]) -> Any:
+        return calls[next(counter) % len(calls)]()
+
+    return {name: [partial(call_next, calls)] for name, calls in candidates.items()}
 
 
 def wait_until_idle() -> None:

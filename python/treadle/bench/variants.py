@@ -10,11 +10,10 @@ import numpy as np
 
 from treadle.bench.machines import Machine
 from treadle.bench.timing import Call
-from treadle.bench.workloads import Attention, sdpa_by
+from treadle.bench.workloads import COMPILE_SECONDS, Attention, sdpa_by
 from treadle.reference.arrays import Array, dtype_name
 
 _BLOCK = 128
-_COMPILE_SECONDS = 120
 
 
 def _flex_module() -> Any:
@@ -31,7 +30,7 @@ class _BesideFlex(Attention):
     """FlexAttention takes a function that says which keys are visible, and one for the scores."""
 
     is_captured = False
-    setup_seconds = _COMPILE_SECONDS
+    setup_seconds = COMPILE_SECONDS
 
     def flex_mask(self, machine: Machine) -> Callable[..., Array]:
         return lambda batch, head, query, key: key <= query

@@ -13,8 +13,8 @@ from treadle.bench.machines import Machine
 from treadle.bench.timing import Call
 from treadle.reference.arrays import Array, moved
 
-_SAMPLED_ROWS = 32
-_SAMPLED_COLUMNS = 256
+SAMPLED_ROWS = 32
+COMPILE_SECONDS = 120
 
 
 def spread(count: int, most: int, like: Array) -> Array:
@@ -22,7 +22,7 @@ def spread(count: int, most: int, like: Array) -> Array:
     return moved(np.linspace(0, count - 1, min(count, most)).round().astype(np.int64), like)
 
 
-def _in_float32(function: Any, *arrays: Array) -> Array:
+def in_float32(function: Any, *arrays: Array) -> Array:
     """NumPy has fast arithmetic in no narrower type."""
     result = function(*(x.astype(np.float32, copy=False) for x in arrays))
     return result.astype(arrays[0].dtype, copy=False)
@@ -30,11 +30,12 @@ def _in_float32(function: Any, *arrays: Array) -> Array:
 
 @dataclass(frozen=True)
 class Workload(ABC):
-    """One call of `treadle.<operation>(*inputs, **options)`."""
+    """One call of `treadle.<operation>`. Its inputs rotate past the caches; its options do not."""
 
     operation: ClassVar[str]
     is_captured: ClassVar[bool] = True  # whether its peers are known to work in a CUDA graph
     setup_seconds: ClassVar[float] = 0  # how long a peer may take to compile
+    changes_inputs: ClassVar[bool] = False  # if so, the call that is checked gets copies
 
     @abstractmethod
     def label(self) -> str: ...
@@ -44,6 +45,10 @@ class Workload(ABC):
 
     def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
         return {}
+
+    def bind(self, function: Any, inputs: list[Array], **options: Any) -> Call:
+        """A call of `function`, which takes the operation's arguments."""
+        return partial(function, *inputs, **options)
 
     def flops(self) -> float:
         """The arithmetic of its matrix products."""
@@ -60,6 +65,10 @@ class Workload(ABC):
     @abstractmethod
     def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
         """Calls that do the same work. Whatever a program would prepare once is prepared here."""
+
+    def bounds(self, machine: Machine, inputs: list[Array], traffic: int) -> dict[str, Call]:
+        """Calls that only move as many bytes, and that race as peers do."""
+        return {}
 
 
 def sdpa_by(torch: Any, backend: str, *heads_first: Array, **options: Any) -> Array:
@@ -84,7 +93,7 @@ def _numpy_attention(q: Array, k: Array, v: Array, *, causal: bool) -> Array:
 
 
 def _attention_error(inputs: list[Array], options: dict[str, Any], result: Array) -> float:
-    rows = spread(result.shape[-3], _SAMPLED_ROWS, result)
+    rows = spread(result.shape[-3], SAMPLED_ROWS, result)
     return reference.attention(*inputs, **options, rows=rows).error(result[..., rows, :, :])
 
 
@@ -133,7 +142,7 @@ class Attention(Workload):
         torch, qkv = machine.torch, [x.swapaxes(1, 2) for x in inputs]
         if torch is None:
             attend = partial(_numpy_attention, causal=self.causal)
-            return {"NumPy": partial(_in_float32, attend, *qkv)}
+            return {"NumPy": partial(in_float32, attend, *qkv)}
         wanted = {"is_causal": self.causal, "enable_gqa": self.kv_heads is not None}
         options = {name: True for name, is_on in wanted.items() if is_on}
         if machine.device == "cpu" or not self.pinned_peers:
@@ -182,139 +191,6 @@ class PackedAttention(Workload):
         offsets, longest = self._offsets(machine), max(self.lengths)
         arguments = (*inputs, offsets, offsets, longest, longest, 0.0, self.causal, False)
         return {"FA2": lambda: machine.torch.ops.aten._flash_attention_forward(*arguments)[0]}
-
-
-@dataclass(frozen=True)
-class Linear(Workload):
-    operation = "linear"
-    rows: int
-    outputs: int
-    depth: int
-
-    def label(self) -> str:
-        return f"m{self.rows} n{self.outputs} k{self.depth}"
-
-    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
-        return [machine.random(dtype, rows, self.depth) for rows in (self.rows, self.outputs)]
-
-    def flops(self) -> float:
-        return 2 * self.rows * self.outputs * self.depth
-
-    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
-        x, weight = inputs
-        rows = spread(self.rows, _SAMPLED_ROWS, x)
-        columns = spread(self.outputs, _SAMPLED_COLUMNS, x)
-        return reference.linear(x[rows], weight[columns]).error(result[rows][:, columns])
-
-    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
-        x, weight = inputs
-        if machine.torch is None:
-            return {"NumPy": partial(_in_float32, np.matmul, x, weight.T)}
-        name = "PyTorch" if machine.device == "cpu" else "cuBLAS"
-        return {name: partial(machine.torch.nn.functional.linear, x, weight)}
-
-
-@dataclass(frozen=True)
-class GroupedScores(Workload):
-    """K.Q for 32 query heads on 8 key heads of 128, as a matmul that repeats each key head."""
-
-    operation = "matmul"
-    batch: int
-    queries: int
-    keys: int
-
-    def label(self) -> str:
-        return f"b{self.batch} m{self.queries} kv{self.keys}"
-
-    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
-        q = machine.random(dtype, self.batch, 32, self.queries, 128)
-        return [q, machine.random(dtype, self.batch, 8, self.keys, 128).swapaxes(2, 3)]
-
-    def flops(self) -> float:
-        return 2 * self.batch * 32 * self.queries * self.keys * 128
-
-    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
-        q, k = inputs
-        rows = spread(self.queries, _SAMPLED_ROWS, q)
-        columns = spread(self.keys, _SAMPLED_COLUMNS, q)
-        expected = reference.matmul(q[:, :, rows], k[..., columns])
-        return expected.error(result[:, :, rows][..., columns])
-
-    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
-        q, k = inputs
-        folded = q.reshape(self.batch, 8, 4 * self.queries, 128)
-        groups = q.reshape(self.batch, 8, 4, self.queries, 128)
-        matmul = machine.torch.matmul if machine.torch else partial(_in_float32, np.matmul)
-        return {
-            "folded": partial(matmul, folded, k),
-            "broadcast": partial(matmul, groups, k[:, :, None]),
-        }
-
-
-@dataclass(frozen=True)
-class Hadamard(Workload):
-    operation = "hadamard"
-    rows: int
-    width: int
-    block: int = 128
-
-    def label(self) -> str:
-        return f"{self.rows}x{self.width} block {self.block}"
-
-    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
-        return [machine.random(dtype, self.rows, self.width)]
-
-    def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
-        return {"block": self.block}
-
-    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
-        rows = spread(self.rows, _SAMPLED_ROWS, result)
-        return reference.hadamard(inputs[0][rows], **options).error(result[rows])
-
-    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
-        blocks = inputs[0].reshape(-1, self.block)
-        index = np.arange(self.block)
-        signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
-        matrix = machine.array(signs / math.sqrt(self.block), reference.dtype_name(blocks.dtype))
-        matmul = machine.torch.matmul if machine.torch else partial(_in_float32, np.matmul)
-        return {"matmul": partial(matmul, blocks, matrix)}
-
-
-@dataclass(frozen=True)
-class Glu(Workload):
-    """SwiGLU ("silu", gate first, as in Llama) or the original GLU ("sigmoid", gate second)."""
-
-    operation = "glu"
-    rows: int
-    width: int  # of the input
-    activation: str = "silu"
-
-    def label(self) -> str:
-        return f"{'swiglu' if self.activation == 'silu' else 'glu'} {self.rows}x{self.width}"
-
-    def inputs(self, machine: Machine, dtype: str) -> list[Array]:
-        return [machine.random(dtype, self.rows, self.width)]
-
-    def options(self, machine: Machine, dtype: str) -> dict[str, Any]:
-        return {"activation": "silu", "gate": "first"} if self.activation == "silu" else {}
-
-    def error(self, inputs: list[Array], options: dict[str, Any], result: Array) -> float:
-        rows = spread(self.rows, _SAMPLED_ROWS, result)
-        return reference.glu(inputs[0][rows], **options).error(result[rows])
-
-    def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
-        (x,) = inputs
-        halves = x[:, : self.width // 2], x[:, self.width // 2 :]
-        if machine.torch is None:
-            formula = {
-                "silu": lambda gate, value: gate * value / (1 + np.exp(-gate)),
-                "sigmoid": lambda value, gate: value / (1 + np.exp(-gate)),
-            }[self.activation]
-            return {"NumPy": partial(_in_float32, formula, *halves)}
-        functional = machine.torch.nn.functional
-        if self.activation == "silu":
-            return {"PyTorch": lambda: functional.silu(halves[0]) * halves[1]}
-        return {"PyTorch": partial(functional.glu, x)}
 
 
 def nbytes(*arrays: Array) -> int:
