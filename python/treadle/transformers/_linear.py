@@ -1,5 +1,7 @@
 """Linear layers that run on Treadle."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import pytorch_utils
@@ -9,7 +11,7 @@ import treadle
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def is_plain(weight: object) -> bool:
+def is_plain(weight: Any) -> bool:
     """Whether this is a parameter that Treadle can read: not a quantized or a distributed one."""
     return type(weight) is nn.Parameter and weight.dtype in _DTYPES
 
