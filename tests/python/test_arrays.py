@@ -92,6 +92,17 @@ def test_offsets_and_a_second_result(framework):
 
 
 @pytest.mark.parametrize("framework", MUTABLE + JAX)
+def test_a_result_of_codes(framework):
+    put, get = framework()
+    x = put(np.full((2, 4), 63.5, np.float32))
+    values, scales = treadle.hadamard_quantize(x, np.int8)
+    assert type(values) is type(scales) is type(x)
+    assert get(values).dtype == np.int8
+    assert_equal(get(values), [127, 0, 0, 0])
+    np.testing.assert_allclose(get(scales), [[1], [1]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("framework", MUTABLE + JAX)
 @pytest.mark.parametrize("shape", [(), (3,), (0, 3)])
 def test_results_share_no_memory(framework, shape):
     put, get = framework()

@@ -1,4 +1,4 @@
-"""flash-attn's, SDPA's and exllamav3's interfaces, against the float64 references."""
+"""flash-attn's, SDPA's and the Hadamard packages' interfaces, against the float64 references."""
 
 import inspect
 import math
@@ -9,7 +9,7 @@ import pytest
 
 import treadle
 from attention_harness import inputs, offsets, tokens
-from harness import CUDA, TorchDevice, assert_accurate, assert_equal, sample
+from harness import CUDA, TorchDevice, assert_accurate, assert_equal, each_dtype, sample
 from treadle import reference
 from treadle.compat import exllamav3, flash_attn
 from treadle.compat.flash_attn import bert_padding
@@ -19,6 +19,7 @@ from treadle.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 torch = pytest.importorskip("torch")
 
+from treadle.compat import fast_hadamard_transform  # noqa: E402
 from treadle.compat.sdpa import scaled_dot_product_attention  # noqa: E402
 
 TAIL = {
@@ -269,3 +270,42 @@ def test_exllamav3s_hadamard(device):
     exllamav3.had_r_128_dual(x, x, pre, None, y, out, None, post, 0.5)
     assert_accurate(x, first)
     assert_accurate(out, second)
+
+
+def order_40():
+    """The package's matrix: two by two blocks of Paley's first construction for 19."""
+    squares = {n * n % 19 for n in range(1, 19)}
+    half = np.ones((20, 20), np.float32)
+    half[0, 1:] = -1
+    half[1:, 1:] = [[-1 if (j - i) % 19 in squares else 1 for j in range(19)] for i in range(19)]
+    assert_equal(half @ half.T, 20 * np.eye(20))
+    return np.block([[half, half], [half, -half]])
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("suffix", "length", "block"),
+    [
+        *[("", 1, 1), ("", 256, 256), ("", 137, 256), ("", 96, 128)],
+        *[("_12N", 96, 96), ("_12N", 97, 192), ("_20N", 640, 640), ("_28N", 448, 448)],
+        *[("_40N", 40, 40), ("_40N", 640, 640), ("_40N", 300, 320)],
+    ],
+)
+def test_fast_hadamard_transform(device, dtype, suffix, length, block):
+    x = sample((2, 3, length), dtype)
+    padded = np.pad(x, [(0, 0), (0, 0), (0, block - length)])
+    base = order_40() if suffix == "_40N" else None
+    whole = reference.hadamard(padded, scale=0.25 * math.sqrt(block), base=base)
+    result = getattr(fast_hadamard_transform, f"hadamard_transform{suffix}")(device.put(x), 0.25)
+    expected = reference.Expected(whole.exact[..., :length], whole.allowed, dtype)
+    assert_accurate(device.get(result), expected)
+
+
+def test_fast_hadamard_transform_pads_and_does_not_normalise(device):
+    transform = fast_hadamard_transform.hadamard_transform
+    assert_equal(transform(device.put(np.float32([1, 2, 4]))), [7, 3, -1])
+    assert transform(device.put(np.ones((3, 0), "f4"))).shape == (3, 0)
+    with pytest.raises(treadle.InvalidValueError, match=r"x has shape \[\], but must have an axis"):
+        transform(torch.tensor(1.0))
+    with pytest.raises(treadle.DTypeError, match="x is a list, but must be a tensor"):
+        transform([1.0, 2.0])

@@ -1,4 +1,4 @@
-"""Other libraries' interfaces on Treadle's kernels: `flash_attn`, `sdpa` and `exllamav3`."""
+"""Other libraries' interfaces: `flash_attn`, `sdpa`, `exllamav3` and `fast_hadamard_transform`."""
 
 import importlib
 import sys

@@ -159,7 +159,7 @@ TEST_P(CApi, RefusesTensorsOfAnotherDevice) {
 }
 
 TEST_P(CApi, RefusesAnOutputThatStraddlesAnInput) {
-  Operands straddling(input.data(), &input[1]);
+  Operands straddling(input.data(), &input[2]);
   args = operation().args(straddling);
   expect_refusal(run(), TREADLE_INVALID_VALUE, "overlaps");
   EXPECT_EQ(input, input_of(2));

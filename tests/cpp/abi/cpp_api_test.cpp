@@ -317,6 +317,35 @@ TEST(CppApi, Hadamard) {
   EXPECT_THAT(second, is_near({2, 0, 11, -9}));
 }
 
+TEST(CppApi, HadamardWithABase) {
+  const Context context;
+  const Floats x{1, 2};
+  const Floats base{1, 1, -1, 1};
+  Floats first(2);
+  Floats second(2);
+  hadamard(context,
+           {.x = view(x), .out = view(first), .scale = std::sqrt(2.0), .base = view(base, {2, 2})});
+  EXPECT_THAT(first, is_near({3, 1}));
+  hadamard_pair(context, {.x = {view(x), view(first)},
+                          .out = {view(second), view(first)},
+                          .scale = std::sqrt(2.0),
+                          .base = view(base, {2, 2}),
+                          .transpose = true});
+  EXPECT_THAT(second, is_near({-1, 3}));
+  EXPECT_THAT(first, is_near({2, 4}));
+}
+
+TEST(CppApi, HadamardQuantize) {
+  const Floats x{127, 127, 127, 127, 254, 0, 0, 0};
+  const Floats signs{1, -1, 1, -1, -1, 1, 1, 1};
+  std::vector<int8_t> values(8);
+  Floats scales(2);
+  hadamard_quantize(Context(),
+                    {view(x), view(signs), Tensor(values.data(), int8, {8}), view(scales), 4});
+  EXPECT_EQ(values, (std::vector<int8_t>{0, 127, 0, 0, -127, -127, -127, -127}));
+  EXPECT_THAT(scales, is_near({2, 1}));
+}
+
 TEST(CppApi, Gates) {
   const Context context;
   const Floats x{4, 6, 0, 0};

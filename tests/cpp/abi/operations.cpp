@@ -95,6 +95,14 @@ void bind_hadamard_pair(treadle_hadamard_pair_args& args, Operands& operands) {
   args.block = hadamard_block;
 }
 
+// With blocks of 4, the codes and their scales each fill half of the output.
+void bind_hadamard_quantize(treadle_hadamard_quantize_args& args, Operands& operands) {
+  args.x = operands.in({side, side});
+  args.values = operands.out({side, side}, 0, int8);
+  args.scales = operands.out({side, side / 4}, elements / 2, float32);
+  args.block = 4;
+}
+
 void bind_glu(treadle_glu_args& args, Operands& operands) {
   args.x = operands.in({side, 2 * side});
   args.out = operands.out({side, side});
@@ -115,6 +123,12 @@ float impulses(float input, int64_t index) { return index % hadamard_block == 0 
 float turned(float input, int64_t index) { return index % 2 == 0 ? 0 : 2 * input * input; }
 float square(float input, int64_t /*index*/) { return input * input; }
 
+// The codes 127, 0, 0, 0 of each block and then the scales, read as if they were bfloat16.
+float quantized(float input, int64_t index) {
+  const uint32_t word = index < elements / 2 ? 127 : std::bit_cast<uint32_t>(2 * input / 127);
+  return std::bit_cast<float>(index % 2 == 0 ? word << 16 : word);
+}
+
 }  // namespace
 
 #define DESCRIBE(name, result)                                                                    \
@@ -133,6 +147,7 @@ const std::vector<Operation>& operations() {
                                DESCRIBE(rms_norm, mean),
                                DESCRIBE(hadamard, impulses),
                                DESCRIBE(hadamard_pair, impulses),
+                               DESCRIBE(hadamard_quantize, quantized),
                                DESCRIBE(glu, square),
                                DESCRIBE(gated, square)};
   return all;

@@ -50,12 +50,12 @@ class Operands {
   const treadle_tensor* index_zero() {
     return view(input_ != nullptr ? input_ + 2 * elements : nullptr, {1}, int32);
   }
-  const treadle_tensor* out(const Sizes& shape, int64_t start = 0) {
-    return view(output_ != nullptr ? output_ + start : nullptr, shape);
+  const treadle_tensor* out(const Sizes& shape, int64_t start = 0, treadle_dtype dtype = bfloat16) {
+    return view(output_ != nullptr ? output_ + start : nullptr, shape, dtype);
   }
 
  private:
-  const treadle_tensor* view(const void* data, const Sizes& shape, treadle_dtype dtype = bfloat16) {
+  const treadle_tensor* view(const void* data, const Sizes& shape, treadle_dtype dtype) {
     return &views_.emplace_back(tensors_.emplace_back(data, dtype, shape, device_).view());
   }
 
