@@ -17,6 +17,12 @@ namespace treadle::attention {
 // The keys of which a quad holds two columns in each of four registers of a row.
 inline constexpr int quad_span = 32;
 
+__device__ __forceinline__ float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // How a call's scales are shared between `Scorer` and the softmax. The last multiplication is left
 // to the softmax, where it is free.
 struct Scales {
@@ -174,9 +180,7 @@ class Scorer {
   template <int keys>
   __device__ __forceinline__ void cap(cuda::Sums<keys>& scores) const {
 #pragma unroll
-    for (float& score : scores.values) {
-      asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * scales_.before_tanh));
-    }
+    for (float& score : scores.values) score = fast_tanh(score * scales_.before_tanh);
   }
 
   template <int keys>

@@ -19,16 +19,18 @@ using Square = Operand<Element, square_side>;
 // In which order the four 8 x 8 quarters of a square arrive.
 enum class Quarters { down_first, across_first };
 
-// Reads the squares of a tile from one of its rows on. The tile is aligned to 128 bytes.
+// Reads the squares of a tile from one of its rows and columns on. That column shares no bit with
+// any that `load` is given. The tile is aligned to 128 bytes.
 template <class Tile, Quarters order = Quarters::down_first, bool transposed = false>
 class Squares {
  public:
-  __device__ __forceinline__ explicit Squares(const Tile& tile, int first_row = 0) {
+  __device__ __forceinline__ explicit Squares(const Tile& tile, int first_row = 0,
+                                              int first_column = 0) {
     const uint32_t odd = threadIdx.x & 8;
     const uint32_t late = threadIdx.x / 2 & 8;
     const uint32_t row = threadIdx.x % 8 + (order == Quarters::down_first ? odd : late);
     const uint32_t own = Tile::offset(row, order == Quarters::down_first ? late : odd);
-    own_ = shared_address(&tile) + Tile::moved(own, first_row, 0);
+    own_ = shared_address(&tile) + Tile::moved(own, first_row, first_column);
   }
 
   // `row` and `column` are multiples of the side.

@@ -6,6 +6,8 @@
 
 namespace treadle::attention::backward {
 
+extern const Kernel<Problem> cuda_tiled;
+
 KernelTable<Problem> kernels();
 
 }  // namespace treadle::attention::backward

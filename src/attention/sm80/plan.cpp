@@ -26,11 +26,6 @@ unsigned interleaved_heads(const Problem& problem, int64_t slots, int resident) 
       std::min<int64_t>(ceil_div(closing_rounds * resident, slots_per_sequence), problem.heads));
 }
 
-bool is_in_chunks(const View& view, int channels) {
-  return std::in_range<int>(view.row_stride) &&
-         is_in_words(view, 2, channels, 2 * cuda::chunk_columns);
-}
-
 const char* refuse_unless_plain(const Problem& problem) {
   if (const char* reason =
           refuse_options_but(problem, {window, offsets, q_lengths, kv_lengths, kv_starts, sinks}))
@@ -49,6 +44,11 @@ Jobs::Jobs(const Problem& problem, int64_t slots, int slabs, int resident)
       slabs_(slabs),
       interleaved_(interleaved_heads(problem, slots, resident)),
       in_turn_(problem.heads - interleaved_) {}
+
+bool is_in_chunks(const View& view, int channels) {
+  return std::in_range<int>(view.row_stride) &&
+         is_in_words(view, 2, channels, 2 * cuda::chunk_columns);
+}
 
 InChunks::InChunks(const Problem& problem)
     : q(is_in_chunks(problem.q, problem.head_dim)),

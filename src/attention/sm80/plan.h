@@ -70,6 +70,9 @@ class Jobs {
   unsigned in_turn_;
 };
 
+// Whether a `cuda::TileReader` can copy a 16-bit tensor chunk by chunk.
+bool is_in_chunks(const View& view, int channels);
+
 // Which tensors have rows that are made of aligned 16-byte chunks of the inputs' dtype.
 struct InChunks {
   explicit InChunks(const Problem& problem);

@@ -1,1 +1,1 @@
-treadle_cuda_sources(passes.cu)
+treadle_cuda_sources(passes.cu tiled.cu)

@@ -1,0 +1,1 @@
+treadle_cuda_sources(plan.cpp plain.cu general.cu)

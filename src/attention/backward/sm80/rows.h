@@ -1,0 +1,12 @@
+// The sm80 kernels' rows of the backward pass's table. The .cu files hold their shapes.
+#pragma once
+
+#include "attention/backward/problem.h"
+#include "core/kernel.h"
+
+namespace treadle::attention::backward::sm80 {
+
+extern const Kernel<Problem> d64, d128, d256;
+extern const Kernel<Problem> d64_general, d128_general, d256_general;
+
+}  // namespace treadle::attention::backward::sm80
