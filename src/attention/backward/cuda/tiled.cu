@@ -224,8 +224,7 @@ __device__ Sequence sequence_of(const KeyTile& tile) {
           .diagonal = tile.diagonal};
 }
 
-// sums += weights x, or transpose(weights) x, for a slab of x. Threads may still be reading
-// `right`.
+// sums += weights x, or transpose(weights) x, for a slab of x. It overwrites `right`.
 template <bool transposed>
 __device__ void add_to_slab(Slab& sums, const Tile& weights, const Matrix& x, int first_channel,
                             Tile& right) {

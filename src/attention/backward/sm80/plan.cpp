@@ -18,7 +18,7 @@ constexpr int shortest_tile = 32;
 // its longest. In a deterministic call each tile also starts a little after the one before it in
 // its sequence, and a bundle gives that time.
 unsigned heads_in_bundle(const Problem& problem, int64_t slots, int resident) {
-  constexpr int rounds = 2;
+  constexpr int64_t rounds = 2;
   const attention::Problem& forward = problem.forward;
   if (forward.masking.right == Masking::open && !problem.deterministic) return 1;
   const int64_t slots_per_sequence = ceil_div(slots, forward.batch);
