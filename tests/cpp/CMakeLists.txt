@@ -21,8 +21,8 @@ endforeach()
 add_test(NAME vectors COMMAND treadle_vector_tests)
 
 # The GPU's tile verbs. Turing's PTX lets any GPU run their stand-ins for newer instructions.
-function(treadle_tile_tests name)
-  add_executable(treadle_${name}_tests tiles/tiles_test.cu)
+function(treadle_tile_tests name source)
+  add_executable(treadle_${name}_tests tiles/${source})
   target_link_libraries(treadle_${name}_tests PRIVATE treadle_settings GTest::gtest_main)
   target_compile_options(treadle_${name}_tests PRIVATE -Xcompiler=-O0)  # quicker to compile
   foreach(code IN LISTS ARGN)
@@ -32,8 +32,9 @@ function(treadle_tile_tests name)
   add_test(NAME ${name} COMMAND treadle_${name}_tests)
 endfunction()
 if(TREADLE_WITH_CUDA)
-  treadle_tile_tests(tile ${TREADLE_GPU_CODE})
-  treadle_tile_tests(turing_tile compute_75)
+  treadle_tile_tests(tile tiles_test.cu ${TREADLE_GPU_CODE})
+  treadle_tile_tests(turing_tile tiles_test.cu compute_75)
+  treadle_tile_tests(hopper_tile hopper_tiles_test.cu sm_90a)
   target_compile_definitions(treadle_turing_tile_tests PRIVATE TREADLE_TURING_CODE)
 endif()
 

@@ -3,6 +3,7 @@
 #include <initializer_list>
 
 #include "attention/backward/sm80/rows.h"
+#include "attention/backward/sm90/rows.h"
 #include "cpu/kernel_rows.h"
 
 namespace treadle::attention::backward {
@@ -10,7 +11,8 @@ namespace treadle::attention::backward {
 KernelTable<Problem> kernels() {
   static constexpr std::initializer_list<const Kernel<Problem>*> table{
 #ifdef TREADLE_WITH_CUDA
-      &sm80::d64,          &sm80::d128,         &sm80::d256, &sm80::d64_general,
+      &sm90::d64,          &sm90::d128,         &sm90::d64_general, &sm90::d128_general,
+      &sm80::d64,          &sm80::d128,         &sm80::d256,        &sm80::d64_general,
       &sm80::d128_general, &sm80::d256_general, &cuda_tiled,
 #endif
   };

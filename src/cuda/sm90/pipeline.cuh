@@ -18,6 +18,15 @@ class Barrier {
 
   __device__ __forceinline__ void arrive() { ptx::mbarrier_arrive(&state_); }
 
+  // For a whole warp: arrives once, if `condition` holds. It never becomes a branch.
+  __device__ __forceinline__ void arrive_as_warp(bool condition = true) {
+    asm volatile(
+        "{ .reg .pred sends; elect.sync _|sends, 0xffffffff; setp.ne.and.u32 sends, %1, 0, sends;\n"
+        "@sends mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&state_)),
+        "r"(uint32_t{condition})
+        : "memory");
+  }
+
   // For a whole warp: arrives once at this barrier in each block of a cluster.
   template <int blocks>
   __device__ __forceinline__ void arrive_in_cluster() {
@@ -109,6 +118,9 @@ class Pipeline {
     if (elect_one()) empty_[at.stage()].arrive();
     at.advance();
   }
+
+  // The barrier at which `release` arrives, for readers that do so in another way.
+  __device__ __forceinline__ Barrier& releases(Cursor<stages> at) { return empty_[at.stage()]; }
 
   // The same where the blocks of a cluster fill each other's stages. The reading warps of a ring
   // are then those of all blocks.

@@ -12,17 +12,19 @@ namespace treadle::cuda::sm90 {
 
 inline constexpr int wgmma_rows = 64;
 inline constexpr int wgmma_depth = 16;
+inline constexpr uint32_t descriptor_unit = 16;  // bytes
 
 // Tells wgmma where the part of a tile from [row, column] on lies. `row` is a multiple of 8. In a
 // cluster a block's rank spills from the address into the panel offset, which only
-// `start_adding_product` uses.
+// `start_adding_product` uses. `later_units` moves on by whole panels, or by eight rows at a time.
 template <class Tile>
-__device__ __forceinline__ uint64_t describe(const Tile& tile, int row, int column) {
-  constexpr uint32_t unit = 16;
+__device__ __forceinline__ uint64_t describe(const Tile& tile, int row, int column,
+                                             uint32_t later_units = 0) {
+  constexpr uint32_t unit = descriptor_unit;
   constexpr uint32_t swizzle_mode = Tile::row_bytes == 128 ? 1 : 2;
   constexpr uint32_t high = swizzle_mode << 30 | 8 * Tile::row_bytes / unit;
   const uint32_t low = shared_address(&tile) / unit + Tile::offset(row, column) / unit +
-                       (Tile::panel_bytes / unit << 16);
+                       (Tile::panel_bytes / unit << 16) + later_units;
   return uint64_t{high} << 32 | low;
 }
 
@@ -82,6 +84,45 @@ __device__ __forceinline__ void start_adding_product(Sums<width>& sums,
     Wgmma<width>::template issue<Element, true, true>(sums.values, slice(a, k), describe(b, k, 0));
   }
   commit_product();
+}
+
+// Starts sums = a * b for 64 rows of `a` and one panel of `b`. Both come in parts along the depth.
+template <class Element, int parts, int height, int depth, int width>
+__device__ __forceinline__ void start_product(Sums<64>& sums,
+                                              const SwizzledTile<height, depth> (&a)[parts],
+                                              int first_row,
+                                              const SwizzledTile<depth, width> (&b)[parts],
+                                              int panel) {
+  const uint32_t rows = first_row * (a[0].row_bytes / descriptor_unit);
+  const uint32_t panels = panel * (b[0].panel_bytes / descriptor_unit);
+  Wgmma<64>::issue<Element, false, true>(sums.values, describe(a[0], 0, 0, rows),
+                                         describe(b[0], 0, 0, panels));
+#pragma unroll
+  for (int k = wgmma_depth; k < parts * depth; k += wgmma_depth) {
+    Wgmma<64>::issue<Element, true, true>(sums.values, describe(a[k / depth], 0, k % depth, rows),
+                                          describe(b[k / depth], k % depth, 0, panels));
+  }
+  commit_product();
+}
+
+// Makes a warp's rows the 16 columns of `tile` from `first_column` on. Products may read them once
+// they have passed a barrier with this warp.
+template <class Element, int rows>
+__device__ __forceinline__ void store_transposed(const Operand<Element, rows>& operand,
+                                                 SwizzledTile<rows, 64>& tile, int first_column) {
+  const uint32_t lane = lane_index();
+  const uint32_t own =
+      shared_address(&tile) + tile.offset(lane / 16 * 8 + lane % 8, first_column + (lane & 8));
+#pragma unroll
+  for (int row = 0; row < rows; row += 16) {
+    const uint32_t* pairs = operand.pairs + row / 4;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     own + row * tile.row_bytes),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+  }
+  ptx::fence_proxy_async(ptx::space_shared);
+  __syncwarp();
 }
 
 // Waits until only the `later` last products may still read their operands.

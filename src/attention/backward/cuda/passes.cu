@@ -84,9 +84,8 @@ __device__ void start_tile(const Params& params, const QueryTile& tile, int head
   const int64_t first = scratch.index(tile.batch, tile.queries.first, head);
 
   auto* const sums = reinterpret_cast<float4*>(scratch.sums + first * scratch.needs.sum_width);
-  for (int at = threadIdx.x; at < tile.queries.count * scratch.needs.sum_width / 4; at += threads) {
-    sums[at] = {};
-  }
+  const int cleared = scratch.needs.rounds_sums ? 0 : tile.queries.count * scratch.needs.sum_width;
+  for (int at = threadIdx.x; at < cleared / 4; at += threads) sums[at] = {};
 
 #pragma unroll 1
   for (int own = own_team(); own < tile_rows; own += teams) {
@@ -103,6 +102,14 @@ __device__ void start_tile(const Params& params, const QueryTile& tile, int head
     dot = sum_across<team>(dot);
     if (own < tile.queries.count && member() == 0) {
       scratch.terms[first + own] = RowTerms::of(lse, dot, d_lse);
+    }
+    const bool is_blind = own >= tile.live || tile.band.key_begin(own) == tile.band.key_end(own);
+    if (scratch.needs.rounds_sums && is_blind && own < tile.queries.count) {
+      auto* const dq = problem.dq.at<uint16_t>(tile.batch, row, head);
+#pragma unroll 1
+      for (int at = member() * pack; at < problem.forward.head_dim; at += team * pack) {
+        *reinterpret_cast<uint4*>(dq + at) = {};
+      }
     }
   }
 }
@@ -144,10 +151,16 @@ __global__ void __launch_bounds__(threads) clear_bias(const ScoreGradient bias) 
   }
 }
 
-// The sums of the channels from `channel` on.
-__device__ void read_sums(const float* row, int channel, SumOrder order, float (&sums)[pack]) {
-  if (order == SumOrder::natural) {
-    cuda::unpack(*reinterpret_cast<const cuda::Pack<float, pack>*>(row + channel), sums);
+// A row's sums of the channels from `channel` on.
+__device__ void read_sums(const Scratch& scratch, int64_t index, int channel, SumOrder order,
+                          float (&sums)[pack]) {
+  const float* const row = scratch.sums + index * scratch.needs.sum_width;
+  if (order != SumOrder::by_eights) {
+    const float* const in_panel = scratch.sums +
+                                  Panels::row(scratch.rows, index, channel / Panels::width) +
+                                  Panels::column(index, channel);
+    const float* const first = order == SumOrder::natural ? row + channel : in_panel;
+    cuda::unpack(*reinterpret_cast<const cuda::Pack<float, pack>*>(first), sums);
     return;
   }
 #pragma unroll
@@ -171,7 +184,7 @@ __global__ void __launch_bounds__(threads) round_sums(const __grid_constant__ Pa
 #pragma unroll 1
     for (int channel = member() * pack; channel < forward.head_dim; channel += team * pack) {
       float sums[pack];
-      read_sums(scratch.sums + index * scratch.needs.sum_width, channel, params.order, sums);
+      read_sums(scratch, index, channel, params.order, sums);
 #pragma unroll
       for (float& sum : sums) sum *= forward.scale;
       if (params.in_packs) {
@@ -300,7 +313,7 @@ void finish_pass(const Problem& problem, const Scratch& scratch, const Launch& l
                       .scratch = scratch,
                       .in_packs = is_in_packs(problem.dq, forward.dtype, forward.head_dim),
                       .order = order};
-  if (scratch.needs.sum_width != 0) {
+  if (scratch.needs.sum_width != 0 && !scratch.needs.rounds_sums) {
     cuda::launch_kernel(round_sums, grid_for(ceil_div(scratch.head_rows * forward.heads, teams)),
                         launch, params);
   }

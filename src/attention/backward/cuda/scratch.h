@@ -15,6 +15,24 @@ namespace treadle::attention::backward {
 struct Needs {
   int sum_width = 0;  // floats for each row of dq: 0, or a multiple of 32 that covers the head size
   int64_t counters = 0;
+
+  // Whether it starts the sums itself, and writes dq for every query to which the band shows a key.
+  bool rounds_sums = false;
+};
+
+// A layout of `Scratch::sums` as [panel, head, row, width]. Neighbouring rows of a panel are one
+// run of memory, which a warp can write to a copy in shared memory without bank conflicts.
+struct Panels {
+  static constexpr int width = 64;
+
+  // `rows` is `Scratch::rows`, and `index` is from `Scratch::index`.
+  TREADLE_HOST_DEVICE static constexpr int64_t row(int64_t rows, int64_t index, int panel) {
+    return (panel * rows + index) * width;
+  }
+
+  TREADLE_HOST_DEVICE static constexpr unsigned column(unsigned index, unsigned channel) {
+    return (channel % 32 ^ index % 4 * 8) + (channel & 32);
+  }
 };
 
 struct Scratch {
@@ -28,11 +46,13 @@ struct Scratch {
   Needs needs;
   int64_t batch_rows = 0;  // from one sequence to the next; 0 in a packed batch
   int64_t head_rows = 0;
+  int64_t rows = 0;  // of all heads
 
   Scratch(const Problem& problem, Needs wanted, void* workspace)
       : needs(wanted),
         batch_rows(problem.forward.packed ? 0 : problem.forward.queries.rows),
-        head_rows(rows_of(problem)) {
+        head_rows(rows_of(problem)),
+        rows(head_rows * problem.forward.heads) {
     const Offsets offsets(problem, needs);
     auto* const base = static_cast<std::byte*>(workspace);
     terms = reinterpret_cast<RowTerms*>(base);
@@ -47,12 +67,13 @@ struct Scratch {
     return head * head_rows + batch * batch_rows + row;
   }
 
- private:
+  // Of one head.
   static int64_t rows_of(const Problem& problem) {
     return int64_t{problem.forward.packed ? 1 : problem.forward.batch} *
            problem.forward.queries.rows;
   }
 
+ private:
   struct Offsets {
     Offsets(const Problem& problem, Needs needs) {
       const size_t rows = rows_of(problem) * problem.forward.heads + spare_rows;
