@@ -21,12 +21,14 @@ constexpr int64_t max_blocks = 1 << 22;  // they take more jobs than this in tur
 constexpr int team = 8;
 constexpr int teams = threads / team;
 constexpr int pack = 8;
-constexpr int tile_rows = 2 * teams;
+constexpr int dot_lanes = 4;
+constexpr int tile_rows = threads / dot_lanes;
 
 struct Params {
   Problem problem;
   Scratch scratch;
   bool in_packs;  // whether the tensors that this kernel walks have dense rows of aligned packs
+  int job_heads;
   SumOrder order;
   Fault* fault;
 };
@@ -48,82 +50,96 @@ __device__ float sum_across(float x) {
   return x;
 }
 
-// This thread's share of one row's d_out . out.
-template <int width>
+// This thread's share of one row's d_out . out, which `dot_lanes` threads compute.
+template <class Element, int width>
 __device__ float share_of_dot(const Problem& problem, int batch, int row, int head) {
-  const attention::Problem& forward = problem.forward;
+  using Pack = cuda::Pack<Element, width>;
+  constexpr int at_once = sizeof(Pack) == cuda::widest_access ? 4 : 1;
+  constexpr int step = dot_lanes * width;
+  const auto load = [&](const View& view, int channel) {
+    return Pack::load(reinterpret_cast<std::byte*>(view.at<Element>(batch, row, head)),
+                      channel * (width == 1 ? view.channel_stride : 1));
+  };
+  const int channels = problem.forward.value_dim;
   float sum = 0;
 #pragma unroll 1
-  for (int channel = member() * width; channel < forward.value_dim; channel += team * width) {
-    const auto place = [&](const View& view) {
-      return view.index(batch, row, head) + channel * (width == 1 ? view.channel_stride : 1);
-    };
-    // Both loads start before either is waited for.
-    const auto add = [&]<class Element>(Element /*tag*/) {
-      using Pack = cuda::Pack<Element, width>;
-      const Pack out = Pack::load(static_cast<std::byte*>(forward.out.data), place(forward.out));
-      const Pack d_out =
-          Pack::load(static_cast<std::byte*>(problem.d_out.data), place(problem.d_out));
+  for (int first = threadIdx.x % dot_lanes * width; first < channels; first += at_once * step) {
+    // All loads start before any is waited for.
+    Pack out[at_once]{};
+    Pack d_out[at_once]{};
 #pragma unroll
-      for (int at = 0; at < width; ++at) sum += out[at] * d_out[at];
-    };
-    if (forward.out_dtype == DType::float16) {
-      add(cuda::Float16{});
-    } else if (forward.out_dtype == DType::bfloat16) {
-      add(cuda::BFloat16{});
-    } else {
-      add(float{});
+    for (int i = 0; i < at_once; ++i) {
+      if (first + i * step >= channels) continue;
+      out[i] = load(problem.forward.out, first + i * step);
+      d_out[i] = load(problem.d_out, first + i * step);
+    }
+#pragma unroll
+    for (int i = 0; i < at_once; ++i) {
+#pragma unroll
+      for (int at = 0; at < width; ++at) sum += out[i][at] * d_out[i][at];
     }
   }
   return sum;
+}
+
+template <int width>
+__device__ float share_of_any_dot(const Problem& problem, int batch, int row, int head) {
+  const DType dtype = problem.forward.out_dtype;
+  if (dtype == DType::float16) return share_of_dot<cuda::Float16, width>(problem, batch, row, head);
+  if (dtype == DType::float32) return share_of_dot<float, width>(problem, batch, row, head);
+  return share_of_dot<cuda::BFloat16, width>(problem, batch, row, head);
 }
 
 __device__ void start_tile(const Params& params, const QueryTile& tile, int head) {
   const Problem& problem = params.problem;
   const Scratch& scratch = params.scratch;
   const int64_t first = scratch.index(tile.batch, tile.queries.first, head);
+  const auto own = static_cast<int>(threadIdx.x / dot_lanes);
+  const auto lane = static_cast<int>(threadIdx.x % dot_lanes);
+  const int row = tile.queries.first + own;
 
-  auto* const sums = reinterpret_cast<float4*>(scratch.sums + first * scratch.needs.sum_width);
-  const int cleared = scratch.needs.rounds_sums ? 0 : tile.queries.count * scratch.needs.sum_width;
-  for (int at = threadIdx.x; at < cleared / 4; at += threads) sums[at] = {};
+  if (!scratch.needs.rounds_sums) {
+    auto* const sums = reinterpret_cast<float4*>(scratch.sums + first * scratch.needs.sum_width);
+    const int count = tile.queries.count * scratch.needs.sum_width / 4;
+#pragma unroll 1
+    for (int at = threadIdx.x; at < count; at += threads) sums[at] = {};
+  } else if (own >= tile.live || tile.band.key_begin(own) == tile.band.key_end(own)) {
+    const int channels = own < tile.queries.count ? problem.forward.head_dim : 0;
+#pragma unroll 1
+    for (int at = lane * pack; at < channels; at += dot_lanes * pack) {
+      *reinterpret_cast<uint4*>(problem.dq.at<uint16_t>(tile.batch, row, head) + at) = {};
+    }
+  }
 
-#pragma unroll 1
-  for (int own = own_team(); own < tile_rows; own += teams) {
-    const int row = tile.queries.first + own;
-    float lse = -INFINITY;
-    float d_lse = 0;
-    float dot = 0;
-    if (own < tile.live) {
-      lse = *problem.forward.lse.at<float>(tile.batch, row, head);
-      if (problem.d_lse.data != nullptr) d_lse = *problem.d_lse.at<float>(tile.batch, row, head);
-      dot = params.in_packs ? share_of_dot<pack>(problem, tile.batch, row, head)
-                            : share_of_dot<1>(problem, tile.batch, row, head);
-    }
-    dot = sum_across<team>(dot);
-    if (own < tile.queries.count && member() == 0) {
-      scratch.terms[first + own] = RowTerms::of(lse, dot, d_lse);
-    }
-    const bool is_blind = own >= tile.live || tile.band.key_begin(own) == tile.band.key_end(own);
-    if (scratch.needs.rounds_sums && is_blind && own < tile.queries.count) {
-      auto* const dq = problem.dq.at<uint16_t>(tile.batch, row, head);
-#pragma unroll 1
-      for (int at = member() * pack; at < problem.forward.head_dim; at += team * pack) {
-        *reinterpret_cast<uint4*>(dq + at) = {};
-      }
-    }
+  float lse = -INFINITY;
+  float d_lse = 0;
+  float dot = 0;
+  if (own < tile.live) {
+    lse = *problem.forward.lse.at<float>(tile.batch, row, head);
+    if (problem.d_lse.data != nullptr) d_lse = *problem.d_lse.at<float>(tile.batch, row, head);
+    dot = params.in_packs ? share_of_any_dot<pack>(problem, tile.batch, row, head)
+                          : share_of_any_dot<1>(problem, tile.batch, row, head);
+  }
+  dot = sum_across<dot_lanes>(dot);
+  if (own < tile.queries.count && lane == 0) {
+    scratch.terms[first + own] = RowTerms::of(lse, dot, d_lse);
   }
 }
 
-// A job is a tile of one head's queries.
-__global__ void __launch_bounds__(threads) start_rows(const __grid_constant__ Params params) {
+// A job is a tile of the queries of `job_heads` heads.
+__global__ void __launch_bounds__(threads, 4) start_rows(const __grid_constant__ Params params) {
   const attention::Problem& forward = params.problem.forward;
   const Slots<tile_rows> slots(forward);
+  const int runs = ceil_div(forward.heads, params.job_heads);
   begin_kernel();
 
 #pragma unroll 1
-  for (int64_t job = blockIdx.x; job < slots.count() * forward.heads; job += gridDim.x) {
-    const QueryTile tile = slots[job / forward.heads];
-    if (tile.queries.count > 0) start_tile(params, tile, static_cast<int>(job % forward.heads));
+  for (int64_t job = blockIdx.x; job < slots.count() * runs; job += gridDim.x) {
+    const QueryTile tile = slots[job / runs];
+    const int first = static_cast<int>(job % runs) * params.job_heads;
+    const int end = tile.queries.count > 0 ? min(first + params.job_heads, forward.heads) : 0;
+#pragma unroll 1
+    for (int head = first; head < end; ++head) start_tile(params, tile, head);
   }
 #pragma unroll 1
   for (int64_t at = blockIdx.x * threads + threadIdx.x; at < params.scratch.needs.counters;
@@ -297,13 +313,17 @@ void start_pass(const Problem& problem, const Scratch& scratch, const Launch& la
     const int64_t jobs = ceil_div(bias.elements() / bias.keys, threads / cuda::warp_size);
     cuda::launch_kernel(clear_bias, grid_for(jobs), launch, bias);
   }
+  // Finding a tile costs as much as reading one head of it, so large problems do that less often.
+  const int64_t slots = Slots<tile_rows>(forward).count();
+  const int job_heads = slots * forward.heads >= 16 * launch.device().multiprocessors ? 4 : 1;
   const Params params{.problem = problem,
                       .scratch = scratch,
                       .in_packs = is_in_packs(forward.out, forward.out_dtype, forward.value_dim) &&
                                   is_in_packs(problem.d_out, forward.out_dtype, forward.value_dim),
+                      .job_heads = job_heads,
                       .fault = cuda::context_of(launch).fault_flag()};
-  cuda::launch_kernel(start_rows, grid_for(Slots<tile_rows>(forward).count() * forward.heads),
-                      launch, params);
+  cuda::launch_kernel(start_rows, grid_for(slots * ceil_div(forward.heads, job_heads)), launch,
+                      params);
 }
 
 void finish_pass(const Problem& problem, const Scratch& scratch, const Launch& launch,

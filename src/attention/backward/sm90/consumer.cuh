@@ -27,12 +27,11 @@ class Consumer {
       Step step{uniform(tile.first_query), 0, uniform(tile.steps)};
       if (step.left == 0) return;
 
-      const int stride = uniform(tile.stride);
       enter(tile);
 #pragma unroll 1
       do {
         take_step(tile, step);
-        step = Tile::after(step, stride, arguments_.plan.heads);
+        step = Tile::after(step, uniform(tile.stride), arguments_.plan.heads);
       } while (step.left > 0);
       value_at_.advance();
       shared_.key_pipeline.release(key_at_);
@@ -57,9 +56,6 @@ class Consumer {
     const bool is_whole = warp_row() + cuda::fragment_rows <= tile.keys.count;
     clear_begin_ = uniform(band.key_begin(cuda::fragment_rows - 1));
     clear_end_ = uniform(is_whole ? band.key_end(0) : 0);
-    closes_before_ = uniform(arguments_.plan.relays ? tile.closes_before : 0);
-    first_index_ = uniform(static_cast<int>(
-        arguments_.scratch.index(tile.batch, tile.queries.first, tile.first_head)));
     dk_.clear();
     dv_.clear();
     shared_.key_pipeline.wait(key_at_);
@@ -168,14 +164,17 @@ class Consumer {
       __syncwarp();
       handover.returned[writer_at_.stage()].arrive_as_warp();
     };
+    const bool closes = arguments_.plan.relays && step.query < uniform(tile.closes_before);
+    const auto first = static_cast<unsigned>(
+        arguments_.scratch.index(tile.batch, tile.queries.first, tile.first_head + step.member));
     handover.granted[writer_at_.stage()].wait(writer_at_.lap_parity());
-    if (step.query >= closes_before_) {
-      for_each_pair(dq, step, [](float2& sums, float& even, float& odd) { sums = {even, odd}; });
+    if (!closes) {
+      for_each_pair(dq, first, [](float2& sums, float& even, float& odd) { sums = {even, odd}; });
       ptx::fence_proxy_async(ptx::space_shared);
       give_back();
     } else {
       if (step.query < uniform(tile.opens_from)) {
-        for_each_pair(dq, step, [](float2 sums, float& even, float& odd) {
+        for_each_pair(dq, first, [](float2 sums, float& even, float& odd) {
           even += sums.x;
           odd += sums.y;
         });
@@ -187,17 +186,16 @@ class Consumer {
     writer_at_.advance();
   }
 
-  // Visits this lane's pairs of a piece, and their places in the buffer.
+  // Visits this lane's pairs of a piece, and their places in the buffer. `first` has the low bits
+  // of its first row in the scratch.
   template <class Visit>
-  __device__ __forceinline__ void for_each_pair(PieceSums& dq, Step step, Visit visit) const {
+  __device__ __forceinline__ void for_each_pair(PieceSums& dq, unsigned first, Visit visit) const {
     const unsigned lane = cuda::unhoisted_lane();
     const unsigned row = row_in_group() + lane / cuda::quad_size;
-    const unsigned index =
-        first_index_ + step.member * static_cast<unsigned>(arguments_.scratch.head_rows) + row;
     float* const own = shared_.pieces[group_] + row * Panels::width + 2 * (lane % cuda::quad_size);
 #pragma unroll
     for (int i = 0; i < dq.per_row; i += 2) {
-      float* const pair = own + Panels::column(index, 4 * i);
+      float* const pair = own + Panels::column(first + row, 4 * i);
 #pragma unroll
       for (int half = 0; half < cuda::rows_per_lane; ++half) {
         visit(*reinterpret_cast<float2*>(pair + 8 * half * Panels::width), dq(half, i),
@@ -259,8 +257,6 @@ class Consumer {
   cuda::Sums<shape.head_dim> dk_, dv_;
   int clear_begin_;  // the queries from this up to `clear_end_` see all of this warp's keys
   int clear_end_;
-  int closes_before_;
-  unsigned first_index_;  // the low bits of the sequence's first row in the scratch
 };
 
 }  // namespace treadle::attention::backward::sm90
