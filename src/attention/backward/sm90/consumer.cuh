@@ -27,7 +27,10 @@ class Consumer {
       Step step{uniform(tile.first_query), 0, uniform(tile.steps)};
       if (step.left == 0) return;
 
-      enter(tile);
+      dk_.clear();
+      dv_.clear();
+      shared_.key_pipeline.wait(key_at_);
+      shared_.value_pipeline.wait(value_at_);
 #pragma unroll 1
       do {
         take_step(tile, step);
@@ -51,17 +54,6 @@ class Consumer {
   __device__ __forceinline__ int warp_row() const { return warp_ * cuda::fragment_rows; }
   __device__ __forceinline__ int row_in_group() const { return warp_row() % wgmma_rows; }
 
-  __device__ __forceinline__ void enter(const Tile& tile) {
-    const Band band = tile.band(warp_row());
-    const bool is_whole = warp_row() + cuda::fragment_rows <= tile.keys.count;
-    clear_begin_ = uniform(band.key_begin(cuda::fragment_rows - 1));
-    clear_end_ = uniform(is_whole ? band.key_end(0) : 0);
-    dk_.clear();
-    dv_.clear();
-    shared_.key_pipeline.wait(key_at_);
-    shared_.value_pipeline.wait(value_at_);
-  }
-
   __device__ __forceinline__ void take_step(const Tile& tile, Step step) {
     const auto& keys = shared_.keys[key_at_.stage()];
     const auto& queries = shared_.queries[query_at_.stage()];
@@ -70,6 +62,7 @@ class Consumer {
     Scores scores, gradients;
     Rounded weights, d_scores;
     PieceSums dq;
+    const bool masks = is_edge(tile, step);
 
     // scores = k q', and the weights' gradients = v d_out'
     shared_.query_pipeline.wait(query_at_);
@@ -80,12 +73,6 @@ class Consumer {
     turns_.pass();
 
     // The weights, and the scores' gradients.
-    const auto start_dv = [&] {
-      pin(dv_);
-      pin(weights);
-      begin_products();
-      start_adding_product(dv_, weights, d_out);
-    };
     GeneralScorer<query_rows> scorer(arguments_);
     if constexpr (shape.general) scorer.prepare(tile, step, warp_row());
     wait_for_product<1>(scores);
@@ -93,11 +80,13 @@ class Consumer {
       wait_for_product<0>(gradients);
       scorer.apply(scores, gradients, terms);
     }
-    hide_unseen(scores, tile, step);
+    if (masks) {
+      mask_transposed(scores, tile.band(warp_row()), tile.keys.count - warp_row(), step.query);
+    }
     weigh(scores, arguments_.scales.softmax, terms);
     if constexpr (shape.early_dv) {
       weights.round_from(scores);
-      start_dv();
+      start_adding(dv_, weights, d_out);
     }
     wait_for_product<shape.early_dv ? 1 : 0>(gradients);
     shared_.value_pipeline.releases(value_at_).arrive_as_warp(step.left == 1);
@@ -108,23 +97,18 @@ class Consumer {
     if constexpr (shape.general) scorer.drop(weights);
 
     // dv += weights d_out, dk += d_scores q, and dq = d_scores' k
-    const auto start_dk = [&] {
-      pin(dk_);
-      begin_products();
-      start_adding_product(dk_, d_scores, queries);
-    };
     turns_.take();
-    if constexpr (!shape.early_dv) start_dv();
+    if constexpr (!shape.early_dv) start_adding(dv_, weights, d_out);
     if constexpr (shape.early_dq) {
       start_dq(dq);
-      start_dk();
+      start_adding(dk_, d_scores, queries);
       turns_.pass();
       wait_for_product<1>(dq);
       hand_over(dq, tile, step);
       wait_for_products<0>();
       shared_.query_pipeline.release(query_at_);
     } else {
-      start_dk();
+      start_adding(dk_, d_scores, queries);
       start_dq(dq);
       turns_.pass();
       wait_for_products<1>();
@@ -136,15 +120,30 @@ class Consumer {
     pin(dv_);
   }
 
-  __device__ __forceinline__ void hide_unseen(Scores& scores, const Tile& tile, Step step) const {
-    if (step.query >= clear_begin_ && step.query + query_rows <= clear_end_) return;
-    mask_transposed(scores, tile.band(warp_row()), tile.keys.count - warp_row(), step.query);
+  // Whether some of the step's queries miss some of this warp's keys. No register is free to keep
+  // any of this from step to step.
+  __device__ __forceinline__ bool is_edge(const Tile& tile, Step step) const {
+    constexpr int last = cuda::fragment_rows - 1;
+    const Band band = tile.band(warp_row());
+    const bool is_clear = (warp_row() + last < tile.keys.count) &
+                          (band.key_begin(last) <= step.query) &
+                          (step.query + query_rows <= band.key_end(0));
+    return __any_sync(cuda::all_lanes, !is_clear);
   }
 
   __device__ __forceinline__ void share(const Rounded& d_scores) {
     const uint32_t stage = score_at_.stage();
     store_transposed(d_scores, shared_.d_scores[stage][group_], row_in_group());
     shared_.scores_stored[stage].arrive_as_warp();
+  }
+
+  __device__ __forceinline__ static void start_adding(
+      cuda::Sums<shape.head_dim>& sums, Rounded& left,
+      const typename Shared<shape>::QueryTile& right) {
+    pin(sums);
+    pin(left);
+    begin_products();
+    start_adding_product(sums, left, right);
   }
 
   __device__ __forceinline__ void start_dq(PieceSums& dq) {
@@ -255,8 +254,6 @@ class Consumer {
   Cursor<writers> writer_at_;
 
   cuda::Sums<shape.head_dim> dk_, dv_;
-  int clear_begin_;  // the queries from this up to `clear_end_` see all of this warp's keys
-  int clear_end_;
 };
 
 }  // namespace treadle::attention::backward::sm90
