@@ -107,7 +107,9 @@ class HopperBackward : public testing::Test {
   int below(int end) { return static_cast<int>(random_() % end); }
 
   Problem any_problem(int rows) {
-    const auto side = [&] { return below(3) == 0 ? Masking::open : below(2) * below(300); };
+    const auto side = [&] {
+      return below(3) == 0 ? Masking::open : int64_t{below(2)} * below(300);
+    };
     const Masking masking{side(), side(), below(2) * (below(600) - 300), below(2) == 0};
     return dense(1 + below(4), 1 + below(rows), 1 + below(rows), 4, 1 << below(3), masking);
   }

@@ -144,7 +144,7 @@ class GeneralScorer {
                                       const StepTerms<queries>& terms) const {
     for_each_score(terms.deltas, [&](int row, int i, float delta) {
       float& score = scores(row, i);
-      asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * scales_.before_tanh));
+      score = fast_tanh(score * scales_.before_tanh);
       gradients(row, i) = fmaf(gradients(row, i) - delta, softcap_slope(score), delta);
     });
   }
