@@ -69,6 +69,19 @@ def attention_calls() -> Iterator[Call]:
     yield "attention", [normal(70, 5, 9, 32) for _ in range(3)], {}  # more tiles than blocks
 
 
+def backward_calls() -> Iterator[Call]:
+    """Of attention's calls, most of them also deterministic and with a gradient of lse."""
+    narrow = "attention", [normal(1, 333, 2, 64) for _ in "qkv"], {"causal": True}
+    for _, arrays, options in chain([narrow], attention_calls()):
+        out, lse = treadle.attention(*arrays, return_lse=True, **options)
+        saved = [normal(*out.shape).astype(out.dtype), *arrays, out, lse]
+        wanted = {f"return_d_{name}": name in options for name in ("bias", "sinks")}
+        yield "attention_backward", saved, options | wanted
+        if not options.keys() & {"dropout", "out_dtype"}:
+            repeated = {"deterministic": True, "d_lse": normal(*lse.shape).astype(np.float32)}
+            yield "attention_backward", saved, options | wanted | repeated
+
+
 def cache_calls() -> Iterator[Call]:
     """Sequences that end with the table, in a cache whose first and last pages are in use."""
     queries, keys = [1, 0, 4, 16, 150, 1], np.array([700, 9, 0, 65, 200, 768], np.int32)
@@ -212,7 +225,7 @@ def result_of(name: str, arrays: list[Any], options: dict[str, Any]) -> Any:
     elif name == "hadamard_quantize":
         values, scales = map(to_host, result)
         outputs = [values.reshape(*scales.shape, -1) * scales[..., None]]
-    elif name == "hadamard_pair":
+    elif name in ("hadamard_pair", "attention_backward"):
         outputs = result
     elif "residual" in options:
         outputs = [result, options["residual"]]
@@ -248,6 +261,7 @@ def main(pattern: str = "*") -> int:
     ran, wrong = set(), 0
     for call in chain(
         attention_calls(),
+        backward_calls(),
         cache_calls(),
         append_calls(),
         matmul_calls(),

@@ -243,7 +243,7 @@ typedef struct treadle_attention_args {
   int64_t num_splits; /* pieces into which a sequence's keys may be cut; 0 (the default) chooses */
   int32_t
       batch_invariant;   /* nonzero: a sequence's bits depend on neither its batch nor its pages */
-  int32_t deterministic; /* changes nothing: a forward pass always repeats bit for bit */
+  int32_t deterministic; /* nonzero: the backward pass repeats bit for bit, as this one does */
 } treadle_attention_args;
 
 TREADLE_API void treadle_attention_args_init(treadle_attention_args* args, size_t struct_size);
@@ -268,6 +268,32 @@ TREADLE_API treadle_status treadle_attention_probs_plan(treadle_context* context
 TREADLE_API treadle_status treadle_attention_probs(treadle_context* context,
                                                    const treadle_attention_probs_args* args,
                                                    const treadle_launch* launch);
+
+/* Attention's gradients. `forward` is the call that wrote `out` and `lse`, which are both read
+ * here. Its `kernel`, `num_splits` and `batch_invariant` are ignored, and paged or quantized keys
+ * and values are refused. Every element of each gradient is written, with 0 where nothing depends
+ * on its input. The weights are exp(s - lse), so given the merged `out` and `lse` of a longer
+ * sequence, a shard of its keys gets their dk and dv, and their term of dq. */
+typedef struct treadle_attention_backward_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_attention_args* forward;
+  const treadle_tensor* d_out;   /* with the shape and dtype of `out` */
+  const treadle_tensor* d_lse;   /* optional: as `lse` */
+  const treadle_tensor* dq;      /* as q */
+  const treadle_tensor* dk;      /* as k */
+  const treadle_tensor* dv;      /* as v */
+  const treadle_tensor* d_bias;  /* optional: float32, with the shape of `bias` */
+  const treadle_tensor* d_sinks; /* optional: float32, with the shape of `sinks` */
+} treadle_attention_backward_args;
+
+TREADLE_API void treadle_attention_backward_args_init(treadle_attention_backward_args* args,
+                                                      size_t struct_size);
+TREADLE_API treadle_status treadle_attention_backward_plan(
+    treadle_context* context, const treadle_attention_backward_args* args, treadle_plan* plan);
+TREADLE_API treadle_status treadle_attention_backward(treadle_context* context,
+                                                      const treadle_attention_backward_args* args,
+                                                      const treadle_launch* launch);
 
 /* ---- Merging attention ----------------------------------------------------------------------- */
 

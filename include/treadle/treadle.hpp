@@ -235,6 +235,12 @@ struct AttentionArgs {
 // For `plan(context, AttentionProbsArgs{args})`.
 struct AttentionProbsArgs : AttentionArgs {};
 
+struct AttentionBackwardArgs {
+  AttentionArgs forward{};  // the call that wrote its `out` and `lse`
+  Tensor d_out{}, d_lse{}, dq{}, dk{}, dv{}, d_bias{}, d_sinks{};
+  const char* kernel = nullptr;
+};
+
 struct MergeAttentionArgs {
   std::vector<Tensor> outs{}, lses{};
   Tensor out{}, lse{};
@@ -344,8 +350,13 @@ class Views {
     return list.data();
   }
 
+  const treadle_attention_args* operator()(const treadle_attention_args& forward) {
+    return &forward_.emplace(forward);
+  }
+
  private:
-  std::array<treadle_tensor, 20> views_{};
+  std::optional<treadle_attention_args> forward_;
+  std::array<treadle_tensor, 28> views_{};
   size_t count_ = 0;
   std::vector<std::vector<treadle_tensor>> lists_;
 };
@@ -409,6 +420,20 @@ inline auto lower(const AttentionProbsArgs& given, Views& view) {
   Call call(treadle_attention_probs_args_init, treadle_attention_probs_plan,
             treadle_attention_probs);
   call.args = lower(static_cast<const AttentionArgs&>(given), view).args;
+  return call;
+}
+
+inline auto lower(const AttentionBackwardArgs& given, Views& view) {
+  Call call(treadle_attention_backward_args_init, treadle_attention_backward_plan,
+            treadle_attention_backward);
+  call.args.forward = view(lower(given.forward, view).args);
+  call.args.d_out = view(given.d_out);
+  call.args.d_lse = view(given.d_lse);
+  call.args.dq = view(given.dq);
+  call.args.dk = view(given.dk);
+  call.args.dv = view(given.dv);
+  call.args.d_bias = view(given.d_bias);
+  call.args.d_sinks = view(given.d_sinks);
   return call;
 }
 
@@ -595,6 +620,11 @@ inline void attention(const Context& context, const AttentionArgs& args, Launch 
 
 inline void attention_probs(const Context& context, const AttentionArgs& args, Launch launch = {}) {
   detail::run(context, AttentionProbsArgs{args}, launch);
+}
+
+inline void attention_backward(const Context& context, const AttentionBackwardArgs& args,
+                               Launch launch = {}) {
+  detail::run(context, args, launch);
 }
 
 inline void merge_attention(const Context& context, const MergeAttentionArgs& args,

@@ -234,6 +234,14 @@ void Call::publish() const {
   if (must_wait_) require_ok(without_gil([&] { return treadle_check(context_, stream_); }));
 }
 
+Object Call::tuple_of(std::span<const Result> results) {
+  Object tuple = own(PyTuple_New(std::ssize(results)));
+  for (Py_ssize_t at = 0; const Result& result : results) {
+    PyTuple_SetItem(tuple.get(), at++, share(result.array).release());
+  }
+  return tuple;
+}
+
 // (kernel or None, workspace bytes, [(kernel, refusal or None), ...])
 Object Call::describe(treadle_status status, const treadle_plan& plan) {
   if (status != TREADLE_UNSUPPORTED || plan.verdict_count == 0) require_ok(status);

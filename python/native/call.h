@@ -95,9 +95,15 @@ class Call {
   int32_t choice(PyObject* value, const char* name, std::span<const Choice> choices) const;
   [[noreturn]] void refuse(treadle_status status, const char* name, const std::string& why) const;
 
-  // Runs the operation and returns its one or two results, or plans it.
+  // Runs the operation and returns its result, or a tuple of several; or plans it.
   template <auto plan_function, auto run_function, class Args>
   Object finish(Args& args, Result first, std::optional<Result> second = {}) {
+    const std::array results{first, second.value_or(first)};
+    return finish<plan_function, run_function>(args, std::span(results).first(second ? 2 : 1));
+  }
+
+  template <auto plan_function, auto run_function, class Args>
+  Object finish(Args& args, std::span<const Result> results) {
     args.kernel = kernel_;
     if (planning_) {
       std::vector<treadle_verdict> verdicts(max_kernels);
@@ -124,12 +130,12 @@ class Call {
     }
     require_ok(status);
     publish();
-    return second ? own(PyTuple_Pack(2, first.array, second->array)) : share(first.array);
+    return results.size() == 1 ? share(results[0].array) : tuple_of(results);
   }
 
  private:
   static constexpr size_t max_kernels = 256;
-  static constexpr size_t max_arrays = 20;
+  static constexpr size_t max_arrays = 28;
 
   struct Slot {
     Array array;
@@ -141,6 +147,7 @@ class Call {
   Slot& allocate(const Shape& shape, treadle_dtype dtype);
   void add_workspace(treadle_launch& launch, size_t bytes);
   void publish() const;
+  static Object tuple_of(std::span<const Result> results);
   static Object describe(treadle_status status, const treadle_plan& plan);
 
   const char* operation_;

@@ -103,10 +103,12 @@ void read_attention_options(Call& call, PyObject* options, treadle_attention_arg
   }
 }
 
-Object attention(PyObject* const* arguments) {
-  const auto [q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, options, out_dtype,
-              return_lse, out, lse, kernel] = unpack<14>(arguments);
-  Call call("attention", kernel);
+// The forward and the backward pass open with the same arguments.
+constexpr size_t shared_arguments = 9;
+
+treadle_attention_args read_attention(Call& call, PyObject* const* arguments) {
+  const auto [q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, options] =
+      unpack<shared_arguments>(arguments);
   auto args = defaults(treadle_attention_args_init);
   args.q = call.input(q, "q");
   const Cache keys = call.cache(k, "k");
@@ -121,12 +123,19 @@ Object attention(PyObject* const* arguments) {
   args.causal = call.flag(causal, "causal") ? 1 : 0;
   args.align = call.choice(align, "align", alignments);
   read_attention_options(call, options, args);
+  return args;
+}
+
+Object attention(PyObject* const* arguments) {
+  const auto [out_dtype, return_lse, out, lse, kernel] = unpack<5>(arguments + shared_arguments);
+  Call call("attention", kernel);
+  treadle_attention_args args = read_attention(call, arguments);
   args.out_dtype = args.q->dtype;
   if (out_dtype != Py_None)
     args.out_dtype = dtypes[call.choice(out_dtype, "out_dtype", dtype_names)];
 
   Shape shape(*args.q);
-  shape.set(-1, values.head_dim());
+  shape.set(-1, Cache{args.v, args.v_quantization}.head_dim());
   const Result result = call.output(out, "out", shape, args.out_dtype);
   args.out = result.tensor;
 
@@ -138,6 +147,42 @@ Object attention(PyObject* const* arguments) {
     args.lse = sums->tensor;
   }
   return call.finish<treadle_attention_plan, treadle_attention>(args, result, sums);
+}
+
+Object attention_backward(PyObject* const* arguments) {
+  const auto [out_dtype, deterministic, d_out, out, lse, d_lse, dq, dk, dv, return_d_bias, d_bias,
+              return_d_sinks, d_sinks, kernel] = unpack<14>(arguments + shared_arguments);
+  Call call("attention_backward", kernel);
+  treadle_attention_args forward = read_attention(call, arguments);
+  forward.out = call.input(out, "out");
+  forward.lse = call.input(lse, "lse");
+  forward.out_dtype = out_dtype == Py_None
+                          ? forward.out->dtype
+                          : dtypes[call.choice(out_dtype, "out_dtype", dtype_names)];
+  forward.deterministic = call.flag(deterministic, "deterministic") ? 1 : 0;
+  auto args = defaults(treadle_attention_backward_args_init);
+  args.forward = &forward;
+  args.d_out = call.input(d_out, "d_out");
+  args.d_lse = call.optional_input(d_lse, "d_lse");
+
+  std::vector<Result> results;
+  const auto gradient = [&](PyObject* given, const char* name, const treadle_tensor* input,
+                            treadle_dtype dtype) {
+    if (input == nullptr) {
+      call.refuse(TREADLE_INVALID_VALUE, name, "is asked for, but its input is not given");
+    }
+    return results.emplace_back(call.output(given, name, Shape(*input), dtype)).tensor;
+  };
+  args.dq = gradient(dq, "dq", forward.q, forward.q->dtype);
+  args.dk = gradient(dk, "dk", forward.k, forward.q->dtype);
+  args.dv = gradient(dv, "dv", forward.v, forward.q->dtype);
+  if (call.flag(return_d_bias, "return_d_bias")) {
+    args.d_bias = gradient(d_bias, "d_bias", forward.bias, float32);
+  }
+  if (call.flag(return_d_sinks, "return_d_sinks")) {
+    args.d_sinks = gradient(d_sinks, "d_sinks", forward.sinks, float32);
+  }
+  return call.finish<treadle_attention_backward_plan, treadle_attention_backward>(args, results);
 }
 
 Object attention_probs(PyObject* const* arguments) {
@@ -454,6 +499,7 @@ Object rms_norm(PyObject* const* arguments) {
 
 PyMethodDef* operations() {
   static PyMethodDef table[] = {method<attention, 14>("attention"),
+                                method<attention_backward, 23>("attention_backward"),
                                 method<attention_probs, 11>("attention_probs"),
                                 method<matmul, 10>("matmul"),
                                 method<linear, 7>("linear"),

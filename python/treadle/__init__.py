@@ -14,6 +14,7 @@ from treadle._inspection import Device, Explanation, check, devices, explain, ke
 from treadle._kv_cache import KVCache
 from treadle._operations import (
     attention,
+    attention_backward,
     attention_probs,
     cache_append,
     gated,
@@ -45,6 +46,7 @@ __all__ = [
     "QuantizedKV",
     "UnsupportedError",
     "attention",
+    "attention_backward",
     "attention_probs",
     "cache_append",
     "check",

@@ -16,6 +16,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     name: getattr(_operations, name)
     for name in (
         "attention",
+        "attention_backward",
         "attention_probs",
         "merge_attention",
         "rope",

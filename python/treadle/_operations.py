@@ -157,6 +157,80 @@ def attention(
     )
 
 
+def attention_backward(
+    d_out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    *,
+    d_lse: Array | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    block_mask: Array | None = None,
+    block_size: tuple[int, int] = _BLOCK_SIZE,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    q_lengths: Array | None = None,
+    kv_lengths: Array | None = None,
+    kv_starts: Array | None = None,
+    page_table: Array | None = None,
+    q_offset: int = 0,
+    k_offset: int = 0,
+    out_dtype: object = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    deterministic: bool = False,
+    return_d_bias: bool = False,
+    return_d_sinks: bool = False,
+    into: Sequence[Array | None] | None = None,
+    kernel: str | None = None,
+) -> Any:
+    """(dq, dk, dv), from the (out, lse) that `attention` gave with the same options and seed.
+
+    `d_out` has the shape and dtype of `out`, and `d_lse` those of `lse`. With `return_d_bias` and
+    `return_d_sinks` those gradients follow, in float32 and with their inputs' shapes. `into` has
+    an array to write, or None, for each result: views of one fused array will do.
+
+    The weights are exp(s - lse). So given the merged (out, lse) of a longer sequence, a shard of
+    its keys gets their dk and dv, and their term of dq. With `deterministic` the results repeat
+    bit for bit, as they always do on the CPU. A `QuantizedKV` and `page_table` are refused.
+    """
+    name = "attention_backward"
+    if dropout and seed is None:
+        raise InvalidValueError(f"{name}: dropout needs the seed that the forward pass had")
+    count = 3 + bool(return_d_bias) + bool(return_d_sinks)
+    if into is None:
+        into = (None,) * count
+    elif not isinstance(into, tuple | list) or len(into) != count:
+        raise InvalidValueError(f"{name}: into must be a tuple of {count} arrays or None")
+    options = (
+        *_pair(name, "window", window, "integers or None"),
+        *_pair(name, "block_size", block_size, "integers"),
+        *(softcap, alibi_slopes, sinks, bias, mask, block_mask, dropout, seed),
+        *(q_lengths, kv_lengths, kv_starts, q_offset, k_offset),
+        *(page_table, num_splits, batch_invariant),
+    )
+    return _eager(_native.attention_backward)(
+        *(q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, options),
+        None if out_dtype is None else dtype_name(out_dtype),
+        *(deterministic, d_out, out, lse, d_lse, *into[:3]),
+        *(return_d_bias, into[3] if return_d_bias else None),
+        *(return_d_sinks, into[-1] if return_d_sinks else None),
+        kernel,
+    )
+
+
 def attention_probs(
     q: Array,
     k: Array | QuantizedKV,

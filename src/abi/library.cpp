@@ -2,6 +2,7 @@
 #include <memory>
 #include <string_view>
 
+#include "attention/backward/kernels.h"
 #include "attention/kernels.h"
 #include "attention/probs/kernels.h"
 #include "cache/kernels.h"
@@ -31,6 +32,7 @@ template <class Visitor>
 void for_each_table(const Visitor& visit) {
   using Names = std::initializer_list<std::string_view>;
   visit(Names{"attention"}, attention::kernels());
+  visit(Names{"attention_backward"}, attention::backward::kernels());
   visit(Names{"attention_probs"}, attention::probs::kernels());
   visit(Names{"cache_append"}, cache::kernels());
   visit(Names{"glu", "gated"}, glu::kernels());

@@ -1,4 +1,4 @@
-treadle_sources(api.cpp arguments.cpp kernels.cpp options.cpp cpu/schedule.cpp)
+treadle_sources(api.cpp arguments.cpp inputs.cpp kernels.cpp options.cpp cpu/schedule.cpp)
 treadle_cpu_sources(cpu/tiled.cpp)
 treadle_cuda_sources(cuda/tiled.cu)
 treadle_cuda_sources(sm90/plan.cpp)

@@ -59,15 +59,6 @@ Dropout dropout_of(const treadle_attention_args& args, const Tensor& seed) {
           .k_offset = offset_of(args.k_offset, "k_offset")};
 }
 
-// An axis counted from the last, which is 1. Missing axes are broadcast.
-int64_t size_from_end(const Tensor& tensor, int axis) {
-  return axis <= tensor.rank ? tensor.shape[tensor.rank - axis] : 1;
-}
-
-int64_t stride_from_end(const Tensor& tensor, int axis) {
-  return axis <= tensor.rank ? tensor.stride[tensor.rank - axis] : 0;
-}
-
 // The last `free_axes` may have any size.
 void require_broadcast(const Tensor& tensor, std::span<const int64_t> sizes, int free_axes,
                        const char* meaning) {

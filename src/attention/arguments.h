@@ -6,6 +6,15 @@
 
 namespace treadle::attention {
 
+// An axis counted from the last, which is 1. Missing axes are broadcast.
+inline int64_t size_from_end(const Tensor& tensor, int axis) {
+  return axis <= tensor.rank ? tensor.shape[tensor.rank - axis] : 1;
+}
+
+inline int64_t stride_from_end(const Tensor& tensor, int axis) {
+  return axis <= tensor.rank ? tensor.stride[tensor.rank - axis] : 0;
+}
+
 // The optional inputs besides the offsets of a packed batch.
 struct OptionTensors {
   Tensor q_lengths, kv_lengths, kv_starts, alibi_slopes, sinks, bias, mask, block_mask, seed;

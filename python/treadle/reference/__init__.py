@@ -14,6 +14,7 @@ from .appending import cache_append, read_slots
 from .arrays import dtype_name, float64, to_numpy
 from .caches import dequantize, quantize
 from .formulas import ACTIVATIONS, gated, glu, rope
+from .gradients import attention_backward
 from .hadamard import dequantize_blocks, hadamard, hadamard_quantize
 from .merging import merge_attention
 from .norm import rms_norm
@@ -24,6 +25,7 @@ __all__ = [
     "ACTIVATIONS",
     "Expected",
     "attention",
+    "attention_backward",
     "attention_probs",
     "attention_with_lse",
     "cache_append",

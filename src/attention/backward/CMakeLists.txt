@@ -1,4 +1,5 @@
-treadle_sources(kernels.cpp)
+treadle_sources(api.cpp kernels.cpp cpu/schedule.cpp)
+treadle_cpu_sources(cpu/tiled.cpp)
 foreach(folder cuda sm80 sm90)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})

@@ -9,6 +9,7 @@
 //   d_sinks = -sum of exp(sink - lse) * delta            dk = scale * sum of d_product * q
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "core/integer.h"
@@ -22,15 +23,15 @@ struct RowTerms {
 
   // A row that saw no key has no weights, whatever its `d_lse` is.
   //
-  // A huge lse is too coarse to tell its row's largest score from one that is far below, so that a
-  // score which rounds differently here than in the forward pass would get a weight of infinity or
-  // of 0. The `min` prevents the first, and lowering the lse by a few roundings the second.
+  // A huge score, summed in another order than in the forward pass, may lie far to either side of
+  // an lse that it alone made, and would get a weight of infinity or of 0. The `min` prevents the
+  // first. Lowering a huge lse prevents the second: by a few roundings at first, and by all that a
+  // sum can be off once neighbouring floats are too far apart to share weight anyway.
   TREADLE_HOST_DEVICE static RowTerms of(float lse, float d_out_dot_out, float d_lse) {
-    constexpr float huge = 0x1p15f;
-    constexpr float roundings = 0x1p-21f;
     if (lse == -INFINITY) return {};
     const float size = fabsf(lse);
-    return {size < huge ? lse : lse - size * roundings, d_out_dot_out - d_lse};
+    const float lowered = lse - size * fminf(size * 0x1p-36F, 0x1p-16F);
+    return {size < 0x1p15F ? lse : fmaxf(lowered, -FLT_MAX), d_out_dot_out - d_lse};
   }
 
   TREADLE_HOST_DEVICE float weight(float score) const {
@@ -51,7 +52,7 @@ TREADLE_HOST_DEVICE constexpr Value d_score(Value weight, Value d_weight, Value 
 // The derivative of softcap * tanh(x / softcap), from that tanh.
 template <class Value>
 TREADLE_HOST_DEVICE constexpr Value softcap_slope(Value tanh) {
-  return 1.0f - tanh * tanh;
+  return 1.0F - tanh * tanh;
 }
 
 }  // namespace treadle::attention::backward

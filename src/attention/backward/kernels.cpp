@@ -8,6 +8,8 @@
 
 namespace treadle::attention::backward {
 
+TREADLE_DECLARE_CPU_ROWS(tiled)
+
 KernelTable<Problem> kernels() {
   static constexpr std::initializer_list<const Kernel<Problem>*> table{
 #ifdef TREADLE_WITH_CUDA
@@ -15,6 +17,7 @@ KernelTable<Problem> kernels() {
       &sm80::d64,          &sm80::d128,         &sm80::d256,        &sm80::d64_general,
       &sm80::d128_general, &sm80::d256_general, &cuda_tiled,
 #endif
+      TREADLE_CPU_ROWS(tiled),
   };
   return table;
 }

@@ -9,37 +9,11 @@
 #include <memory>
 #include <utility>
 
+#include "attention/cpu/panels.h"
 #include "attention/cpu/task.h"
 #include "attention/cpu/weights.h"
 
 namespace treadle::attention::TREADLE_ISA {
-
-// A block of results, `strip` keys or channels by one panel of rows, takes 3/4 of the registers.
-inline constexpr int panel_vectors = 3;
-inline constexpr int panel_rows = panel_vectors * lanes;
-inline constexpr int strip = registers / 4;
-
-// Calls `finish(i, v, sum over step of scalars[i * across + step * along] * panel[step][v])`.
-template <int vectors, class Finish>
-TREADLE_INLINE void multiply_strip(const float* scalars, int64_t across, int64_t along,
-                                   const Vec* panel, int64_t steps, const Finish& finish) {
-  Vec sums[strip][vectors] = {};
-  const Vec* const end = panel + steps * vectors;
-  do {
-    Vec rows[vectors];
-    unroll<vectors>([&](auto v) TREADLE_INLINE_LAMBDA { rows[v] = panel[v]; });
-    unroll<strip>([&](auto i) TREADLE_INLINE_LAMBDA {
-      const Vec scalar = splat(scalars[i * across]);
-      unroll<vectors>([&](auto v)
-                          TREADLE_INLINE_LAMBDA { sums[i][v] = fma(scalar, rows[v], sums[i][v]); });
-    });
-    scalars += along;
-    panel += vectors;
-  } while (panel != end);
-  unroll<strip * vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
-    finish(at / vectors, at % vectors, sums[at / vectors][at % vectors]);
-  });
-}
 
 class ManyRows {
  public:
@@ -50,8 +24,8 @@ class ManyRows {
         value_dim_(round_up(task.problem.value_dim, std::max(lanes, strip))),
         stride_(padded(std::max(head_dim_, value_dim_))),
         softmaxes_(row_vectors_),
-        queries_(row_vectors_ * head_dim_),
-        sums_(row_vectors_ * value_dim_),
+        queries_(row_vectors_, head_dim_),
+        sums_(row_vectors_, value_dim_),
         scores_(int64_t{panel_vectors} * key_tile),
         keys_((key_tile + strip) * stride_),
         values_(key_tile * stride_) {}
@@ -59,7 +33,7 @@ class ManyRows {
   void run() {
     prefetch_start();
     for (int vector = 0; vector < row_vectors_; ++vector) start(vector);
-    std::fill_n(sums_.data(), row_vectors_ * value_dim_, Vec{});
+    sums_.clear();
 
     // Key tiles end at multiples of their size, so a panel's do not depend on its neighbours.
     const CpuTile& tile = task_.tile;
@@ -74,23 +48,6 @@ class ManyRows {
  private:
   static constexpr int key_tile = longest_key_tile;
 
-  // An odd number of cache lines, so that a column of staged values spreads over all of L1's sets.
-  static int64_t padded(int64_t floats) {
-    constexpr int64_t line = cache_line_bytes / sizeof(float);
-    return (ceil_div(floats, line) | 1) * line;
-  }
-
-  // In vectors, of the panel that holds this one. Only the last may be narrow.
-  int64_t panel_width(int vector) const {
-    return std::min(panel_vectors, row_vectors_ - vector / panel_vectors * panel_vectors);
-  }
-
-  // A vector's first channel in memory that is laid out as [panel][channel][vector of the panel].
-  static Vec* column(const Scratch<Vec>& memory, int64_t channels, int vector) {
-    const int within = vector % panel_vectors;
-    return memory.data() + (vector - within) * channels + within;
-  }
-
   // Every panel meets what it sees of one tile of keys.
   void attend_all(KeyRange keys) {
     bool is_staged = false;
@@ -100,7 +57,7 @@ class ManyRows {
       if (visible.empty()) continue;
       if (!std::exchange(is_staged, true)) stage(keys.begin, keys.count());
       const int64_t skipped = (visible.begin - keys.begin) * stride_;
-      switch (panel_width(vector)) {
+      switch (queries_.width(vector)) {
         case 1: attend<1>(vector, visible, skipped); break;
         case 2: attend<2>(vector, visible, skipped); break;
         default: attend<panel_vectors>(vector, visible, skipped);
@@ -113,7 +70,7 @@ class ManyRows {
   void attend(int vector, KeyRange range, int64_t skipped) {
     // scores = k * q
     const int keys = range.count();
-    const Vec* queries = column(queries_, head_dim_, vector);
+    const Vec* queries = queries_.column(vector);
     for (int key = 0; key < keys; key += strip) {
       prefetch();
       Vec* scores = &scores_[int64_t{key} * vectors];
@@ -131,7 +88,7 @@ class ManyRows {
     // sums = shrink * sums + v * weights
     for (int channel = 0; channel < task_.problem.value_dim; channel += strip) {
       prefetch();
-      Vec* sums = column(sums_, value_dim_, vector) + int64_t{channel} * vectors;
+      Vec* sums = sums_.column(vector) + int64_t{channel} * vectors;
       multiply_strip<vectors>(&values_[skipped + channel], 1, stride_, scores_.data(), keys,
                               [&](int i, int v, Vec added) TREADLE_INLINE_LAMBDA {
                                 sums[i * vectors + v] =
@@ -171,28 +128,11 @@ class ManyRows {
     for (int lane = 0; lane < lanes; ++lane) {
       task_.read_query(vector * lanes + lane, &keys_[lane * stride_]);
     }
-    Vec* queries = column(queries_, head_dim_, vector);
-    const int64_t width = panel_width(vector);
-    for (int channel = 0; channel < head_dim_; channel += lanes) {
-      Vec block[lanes];
-      unroll<lanes>([&](auto i)
-                        TREADLE_INLINE_LAMBDA { block[i] = load(&keys_[i * stride_ + channel]); });
-      transpose(block);
-      unroll<lanes>([&](auto i)
-                        TREADLE_INLINE_LAMBDA { queries[(channel + i) * width] = block[i]; });
-    }
+    queries_.read(vector, keys_.data(), stride_);
   }
 
   void finish(int vector) {
-    const Vec* sums = column(sums_, value_dim_, vector);
-    const int64_t width = panel_width(vector);
-    for (int channel = 0; channel < value_dim_; channel += lanes) {
-      Vec block[lanes];
-      unroll<lanes>([&](auto i) TREADLE_INLINE_LAMBDA { block[i] = sums[(channel + i) * width]; });
-      transpose(block);
-      unroll<lanes>([&](auto i)
-                        TREADLE_INLINE_LAMBDA { store(&keys_[i * stride_ + channel], block[i]); });
-    }
+    sums_.write(vector, keys_.data(), stride_);
     const Softmax<lanes>& softmax = softmaxes_[vector];
     for (int lane = 0; lane < std::min(lanes, task_.tile.rows - vector * lanes); ++lane) {
       task_.finish(vector * lanes + lane, &keys_[lane * stride_], softmax.maximum[lane],
@@ -206,8 +146,8 @@ class ManyRows {
   int64_t value_dim_;  // and to whole strips, which NEON has wider than a vector
   int64_t stride_;     // of staged keys and values
   Scratch<Softmax<lanes>> softmaxes_;
-  Scratch<Vec> queries_;
-  Scratch<Vec> sums_;
+  Panels queries_;
+  Panels sums_;
   Scratch<Vec> scores_;  // [key][vector of the panel]
   Scratch<float> keys_;
   Scratch<float> values_;

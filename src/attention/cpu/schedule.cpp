@@ -16,12 +16,6 @@ constexpr int least_part_keys = 512;
 constexpr int least_part_keys_per_row = 32;
 constexpr int most_parts = 64;
 
-// Costs count scores. Reading a key costs as much as several rows' scores, and so does a row's
-// input and output.
-constexpr double cost_of(int64_t rows, int keys) {
-  return (static_cast<double>(rows) + 8) * (keys + 16.0);
-}
-
 // A sequence whose heads are folded into rows.
 struct Folded {
   int index;

@@ -36,6 +36,12 @@ struct CpuSchedule {
   int64_t partials = 0;  // for each KV head
 };
 
+// Costs count scores. Reading a key costs as much as several rows' scores, and so does a row's
+// input and output.
+constexpr double cost_of(int64_t rows, int keys) {
+  return (static_cast<double>(rows) + 8) * (keys + 16.0);
+}
+
 // About how long one thread would take over the call.
 double estimate_nanoseconds(const Problem& problem);
 

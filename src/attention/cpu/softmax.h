@@ -37,10 +37,9 @@ struct Scale {
     return exp2_bounded(difference * of_differences);
   }
 
-  // A score as the formula has it.
-  float natural(float score) const {
-    return static_cast<float>(std::numbers::ln2 * of_differences * score);
-  }
+  // A score as the formula has it, and what a score of 1 stands for there.
+  float natural(float score) const { return static_cast<float>(natural_unit() * score); }
+  double natural_unit() const { return std::numbers::ln2 * of_differences; }
 };
 
 // The bands of one vector's rows.

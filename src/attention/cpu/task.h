@@ -32,6 +32,7 @@ class Partials {
     return round_up(problem.value_dim, lanes) + lanes;
   }
 
+  Partials() = default;
   Partials(const Problem& problem, float* memory) : memory_(memory), each_(floats_each(problem)) {}
 
   float* sums(int64_t index) const { return memory_ + index * each_; }
@@ -39,8 +40,8 @@ class Partials {
   float& sum(int64_t index) const { return sums(index)[each_ - 1]; }
 
  private:
-  float* memory_;
-  int64_t each_;
+  float* memory_ = nullptr;
+  int64_t each_ = 0;
 };
 
 // Its rows are numbered from 0, and its keys as in the sequence.
@@ -53,7 +54,7 @@ class Task {
   const KeyRows keys;
   const KeyRows values;
 
-  Task(const Problem& problem, const CpuTile& tile, int kv_head, Partials partials)
+  Task(const Problem& problem, const CpuTile& tile, int kv_head, Partials partials = {})
       : Task(problem, tile, kv_head, partials, problem.sequence(tile.sequence)) {}
 
   Place place_of(int row) const {
@@ -118,6 +119,17 @@ class Task {
                 floats, [factor](Vec v) { return v * factor; });
     });
     if (problem.k_storage.rotated) rotate_groups(floats, problem.head_dim);
+  }
+
+  // Of a row in any tensor that has q's rows and heads.
+  std::byte* address_of(const View& view, DType dtype, int row) const {
+    const auto [query, head] = place_of(row);
+    return address_in(view, dtype, tile.sequence, queries_.first + query, head);
+  }
+
+  TREADLE_INLINE void prefetch(const View& view, DType dtype, int row, int channels) const {
+    if (view.channel_stride != 1) return;
+    prefetch_row(address_of(view, dtype, row), channels * size_of(dtype));
   }
 
   TREADLE_INLINE void prefetch_query(int row) const {
@@ -204,16 +216,6 @@ class Task {
         problem.out_dtype,
         address_in(problem.out, problem.out_dtype, tile.sequence, queries_.first + query, head),
         problem.out.channel_stride, problem.value_dim, sums);
-  }
-
-  const std::byte* address_of(const View& view, DType dtype, int row) const {
-    const auto [query, head] = place_of(row);
-    return address_in(view, dtype, tile.sequence, queries_.first + query, head);
-  }
-
-  TREADLE_INLINE void prefetch(const View& view, DType dtype, int row, int channels) const {
-    if (view.channel_stride != 1) return;
-    prefetch_row(address_of(view, dtype, row), channels * size_of(dtype));
   }
 
   Rows queries_;

@@ -24,7 +24,24 @@ class ScoreTile {
   }
 
   void apply_options() {
-    if (options_.softcap != 0) cap();
+    if (options_.softcap != 0) cap([](int, Vec) {});
+    add_terms();
+  }
+
+  // Calls `note(at, tanh)` for each vector.
+  template <class Note>
+  void cap(const Note& note) {
+    const float softcap = options_.softcap;
+    const float inverse = 1 / softcap;
+    for (int at = 0, count = vectors(); at < count; ++at) {
+      const Vec squashed = tanh(score(at) * inverse);
+      score(at) = softcap * squashed;
+      note(at, squashed);
+    }
+  }
+
+  // All that follows the softcap.
+  void add_terms() {
     if (options_.slopes) subtract_distances();
     if (options_.bias || options_.mask || options_.block_mask) add_bias_and_masks();
   }
@@ -71,13 +88,6 @@ class ScoreTile {
     Vector values{};
     for (int lane = 0; lane < lanes; ++lane) values[lane] = value_of(places_[lane % rows]);
     return values;
-  }
-
-  void cap() {
-    const float softcap = options_.softcap;
-    const float inverse = 1 / softcap;
-    for (int at = 0, count = vectors(); at < count; ++at)
-      score(at) = softcap * tanh(score(at) * inverse);
   }
 
   void subtract_distances() {

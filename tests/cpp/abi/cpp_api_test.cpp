@@ -243,6 +243,44 @@ TEST(CppApi, AttentionProbs) {
   EXPECT_THROW(attention_probs(context, args), Error);
 }
 
+TEST(CppApi, AttentionBackward) {
+  const Context context;
+  const Floats zeros(2);
+  const Floats ones{1, 1};
+  const Floats values{1, 3};
+  Floats out(2);
+  Floats lse(2);
+  Floats dq(2);
+  Floats dk(2);
+  Floats dv(2);
+  Floats d_bias(2);
+  const Sizes shape{1, 2, 1, 1};
+  AttentionBackwardArgs args{.forward = {.q = view(ones, shape),
+                                         .k = view(zeros, shape),
+                                         .v = view(values, shape),
+                                         .out = view(out, shape),
+                                         .lse = view(lse, {1, 1, 2}),
+                                         .causal = true,
+                                         .bias = view(zeros)},
+                             .d_out = view(ones, shape),
+                             .dq = view(dq, shape),
+                             .dk = view(dk, shape),
+                             .dv = view(dv, shape),
+                             .d_bias = view(d_bias)};
+  attention(context, args.forward);
+  attention_backward(context, args);
+  EXPECT_THAT(dq, is_near({0, 0}));
+  EXPECT_THAT(dk, is_near({-0.5, 0.5}));
+  EXPECT_THAT(dv, is_near({1.5, 0.5}));
+  EXPECT_THAT(d_bias, is_near({-0.5, 0.5}));
+  EXPECT_STREQ(plan(context, args).kernel, context.kernels("attention_backward")[0]);
+
+  args.d_sinks = view(d_bias);
+  EXPECT_THROW(attention_backward(context, args), Error);
+  args.d_sinks = args.forward.lse = {};
+  EXPECT_THROW(attention_backward(context, args), Error);
+}
+
 TEST(CppApi, MergeAttention) {
   const Context context;
   const Floats low{1};
