@@ -42,7 +42,6 @@ class Consumer {
     const int early_steps = is_last ? arguments_.early_steps : 0;
 #pragma unroll 1
     for (int left = division_.steps_of(share_.split); left > 0; --left) {
-      // The next kernel's prefetch then keeps memory busy while this one finishes.
       if (left <= early_steps) cuda::allow_next_kernel();
       const unsigned char* source = shared_.ring() + at_.stage * division_.stage_bytes();
       shared_.full[at_.stage].wait(at_.parity);

@@ -116,11 +116,12 @@ struct Division {
 
 // A model of an H200, in microseconds and bytes. Only the ratios matter.
 inline constexpr double memory_rate = 4400e3;
-inline constexpr double l2_rate = 5500e3;
-inline constexpr double multiprocessor_rate = 55e3;
+inline constexpr double l2_rate = 8000e3;
+inline constexpr double multiprocessor_rate = 62e3;
 inline constexpr double sums_rate = 30e3;  // at which a cluster's block gathers sums
 inline constexpr double split_time = 0.2;  // for each block of a cluster
-inline constexpr double slack_weight = 0.2;
+inline constexpr double slack_weight = 0.1;
+inline constexpr double large_cluster_slowness = 1.15;  // of more than two blocks, as measured
 
 struct Estimate {
   constexpr Estimate(const Extent& extent, Cut cut, int multiprocessors) {
@@ -142,6 +143,7 @@ struct Estimate {
     const double block_bytes = 1.0 * (tile_width + extent.rows) * block_depth * element_bytes;
     const auto turns = static_cast<double>(ceil_div(tiles * cut.splits, usable));
     busiest = turns * block_bytes / multiprocessor_rate;
+    if (cut.splits > 2) slowness = large_cluster_slowness;
     if (cut.splits > 1) {
       const int sums_bytes = extent.rows * tile_width * int{sizeof(float)};
       gathering = cut.splits * split_time + turns * sums_bytes / sums_rate;
@@ -150,13 +152,14 @@ struct Estimate {
 
   // A limit that is not reached still slows the others a little.
   constexpr double time() const {
-    return std::max({memory, l2, busiest}) + slack_weight * (l2 + busiest) + gathering;
+    return slowness * (std::max({memory, l2, busiest}) + slack_weight * (l2 + busiest) + gathering);
   }
 
   double memory = 0;
   double l2 = 0;       // which serves a again for each tile
   double busiest = 0;  // multiprocessor
   double gathering = 0;
+  double slowness = 1;
 };
 
 // The quickest by the model. K is split only while all blocks can be resident.

@@ -1,6 +1,7 @@
 #include "matmul/thin/plan.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "matmul/sm90/plan.h"
 
@@ -61,8 +62,7 @@ Arguments::Arguments(const Problem& problem, const Device& device)
       splits(static_cast<uint32_t>(division.splits)),
       inner(static_cast<uint32_t>(batch_axis(problem, 1).size)),
       tile_columns(Cut{.slabs = division.slabs}.tile_columns(extent_of(problem))),
-      prefetched_steps(division.stages),
-      early_steps(division.stages),
+      early_steps(division.splits == 1 ? std::numeric_limits<int>::max() : division.stages),
       b_by_rows(lies_by_rows(problem.first)),
       b_repeats(repeats_b(batch_axis(problem, 0)) || repeats_b(batch_axis(problem, 1))),
       has_whole_runs(fits_runs(problem)),
@@ -110,6 +110,7 @@ bool pays(const Problem& problem, const Device& device) {
   constexpr int least_depth_per_row = 4;
   if (extent.rows > least_width && extent.depth < least_depth_per_row * extent.rows) return false;
   if (!device.has_cublaslt) return true;
+  if (extent.rows > most_rows / 2 && !extent.is_gated) return false;
 
   // cuBLASLt starts more slowly, but can split K further than a cluster can, and shares a between
   // blocks. So it wins where something other than memory would be the limit for long.

@@ -23,9 +23,11 @@ struct Arguments {
   cuda::Divisor column_tiles;
   cuda::Divisor inner;  // the second batch axis
   int tile_columns;
-  int prefetched_steps;
-  int early_steps;  // the next kernel may start when so many are left
-  bool b_by_rows;   // stored as [K, N]
+
+  // The next kernel may start when so many are left. Clusters that start sooner settle unevenly.
+  int early_steps;
+
+  bool b_by_rows;  // stored as [K, N]
   bool b_repeats;
   bool has_whole_runs;   // out is dense, and aligned for runs
   bool is_direct;        // and its results are the sums

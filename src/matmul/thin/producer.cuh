@@ -19,7 +19,7 @@ class Producer {
   __device__ __forceinline__ void run() {
     int index = first_tile_;
     Tile tile(arguments_, index);
-    prefetch(tile);
+    prefetch_map(arguments_.a);
     cuda::wait_for_previous_kernel();
 
     while (true) {
@@ -53,19 +53,6 @@ class Producer {
       const int column = tile.column_of(slab, is_gated);
       visit(slab, dense(arguments_.b[slab % 2]),
             Box{tile.outer, tile.inner, by_rows ? k : column, Slab::rows}, by_rows ? column : k);
-    }
-  }
-
-  // The L2 may fetch b while the previous kernel runs, since it sees that kernel's writes.
-  __device__ __forceinline__ void prefetch(const Tile& tile) const {
-    prefetch_map(arguments_.a);
-    const int panels = min(arguments_.prefetched_steps, steps_) * division_.panels;
-#pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel) {
-      for_each_slab(tile, first_k_ + panel * panel_depth,
-                    [](int /*slab*/, const RowMap& map, Box box, int channel) {
-                      start_prefetch<Slab>(map, box, channel);
-                    });
     }
   }
 
