@@ -24,7 +24,8 @@ using RowValues = float[cuda::rows_per_lane];
 //
 // The maximum need not be the largest score so far, as long as no weight overflows. So most steps
 // leave it alone, which spares them finding a new one and correcting earlier results.
-class Softmax {
+template <cuda::RowLanes lanes>
+class SoftmaxOver {
  public:
   __device__ __forceinline__ void clear() {
 #pragma unroll
@@ -42,7 +43,7 @@ class Softmax {
 #pragma unroll
     for (int row = 0; row < cuda::rows_per_lane; ++row) {
       const float before = maxima_[row];
-      maxima_[row] = fmaxf(before, cuda::reduce_quad(lane_maximum(scores, row), larger));
+      maxima_[row] = fmaxf(before, cuda::reduce_row<lanes>(lane_maximum(scores, row), larger));
       corrections[row] = fast_exp2((before - maxima_[row]) * scale);
       sums_[row] *= corrections[row];
     }
@@ -131,7 +132,8 @@ class Softmax {
 
   // A row's maximum and its sum of weights, for kernels that merge parts of it.
   __device__ __forceinline__ float2 totals(int row) const {
-    return {maxima_[row], cuda::reduce_quad(sums_[row], [](float a, float b) { return a + b; })};
+    return {maxima_[row],
+            cuda::reduce_row<lanes>(sums_[row], [](float a, float b) { return a + b; })};
   }
 
   // Gives the factors that normalise the rows' results, and their log-sum-exps. `sink` is one more
@@ -197,7 +199,9 @@ class Softmax {
   }
 
   RowValues maxima_;
-  RowValues sums_;  // of this lane's weights; the quad's are joined at the end
+  RowValues sums_;  // of this lane's weights; a row's lanes are joined at the end
 };
+
+using Softmax = SoftmaxOver<cuda::RowLanes::quad>;
 
 }  // namespace treadle::attention

@@ -10,9 +10,6 @@ namespace treadle::cache {
 
 inline constexpr float largest_float16 = 65504;
 
-// 1 / sqrt(cache_group), by which a rotated group is multiplied after its butterflies.
-inline constexpr float rotation_norm = 0.17677669529663687F;
-
 TREADLE_HOST_DEVICE uint32_t bits_in(float value) { return __builtin_bit_cast(uint32_t, value); }
 TREADLE_HOST_DEVICE float float_in(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 

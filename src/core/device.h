@@ -32,6 +32,7 @@ struct Device {
   int compute_capability = 0;  // 90 for 9.0
   int code_version = 0;        // the capability that the portable kernels it runs were built for
   int multiprocessors = 0;
+  int shared_bytes_per_sm = 0;
   int64_t l2_bytes = 0;
   bool has_cublaslt = false;
 

@@ -19,6 +19,7 @@ enum class CacheFormat : uint8_t {
 // Neighbouring channels that share a float16 scale. In a rotated cache each group x is stored as
 // H x / sqrt(32), with H[i, j] = (-1)^popcount(i & j), which is its own inverse.
 inline constexpr int cache_group = 32;
+inline constexpr float rotation_norm = 0.17677669529663687F;  // 1 / sqrt(32)
 
 // The bits of one channel, in a cache whose plain form has 16.
 TREADLE_HOST_DEVICE constexpr int bits_of(CacheFormat format) {

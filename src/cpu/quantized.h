@@ -5,7 +5,6 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
-#include <numbers>
 #include <type_traits>
 
 #include "core/butterfly.h"
@@ -105,7 +104,7 @@ inline void rotate_groups(float* floats, int channels) {
   for (float* const end = floats + channels; floats != end; floats += cache_group) {
     std::array<Vec, vectors_per_group> group;
     for (int64_t v = 0; v < vectors_per_group; ++v) {
-      group[v] = load(floats + v * lanes) * (std::numbers::sqrt2_v<float> / 8);
+      group[v] = load(floats + v * lanes) * rotation_norm;
     }
     butterflies_of_group(group);
     for (int64_t v = 0; v < vectors_per_group; ++v) store(floats + v * lanes, group[v]);

@@ -32,6 +32,7 @@ Device describe_device(int index) {
   const Context bare(device);
   const DeviceScope scope(bare);
   device.code_version = code_version();
+  device.shared_bytes_per_sm = shared_bytes_per_sm();
   return device;
 }
 
@@ -85,6 +86,15 @@ void Context::check(void* stream) {
   require(fault != Fault::bad_slots, "a cache_append call got a slot past the end of the cache");
   require(fault == Fault::none,
           "an attention call got cu_seqlens that are negative, decrease, or pass the last row");
+}
+
+int shared_bytes_per_sm() {
+  int device = 0;
+  int bytes = 0;
+  check_status(cudaGetDevice(&device), "get the current device");
+  check_status(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+               "describe the device");
+  return bytes;
 }
 
 int device_count() noexcept {

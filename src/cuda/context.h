@@ -54,6 +54,9 @@ int device_count() noexcept;
 // `Device::code_version` of the current device.
 int code_version();
 
+// Of the current device. A block can have 1 KB less, from Ampere on.
+int shared_bytes_per_sm();
+
 // Throws unless `status` is success. `action` completes "could not ...".
 void check_status(cudaError_t status, const char* action);
 

@@ -77,10 +77,23 @@ __device__ __forceinline__ float reduce_lane(Sums<columns>& sums, int row, Combi
   return combine(even, odd);
 }
 
+// The lanes that share a row: a quad, or where a product was transposed, the eight that have the
+// same place in their quads.
+enum class RowLanes { quad, column };
+
+template <RowLanes lanes, class Combine>
+__device__ __forceinline__ float reduce_row(float value, Combine combine) {
+  constexpr bool is_quad = lanes == RowLanes::quad;
+#pragma unroll
+  for (int bit = is_quad ? 1 : quad_size; bit < (is_quad ? quad_size : warp_size); bit *= 2) {
+    value = combine(value, __shfl_xor_sync(all_lanes, value, bit));
+  }
+  return value;
+}
+
 template <class Combine>
 __device__ __forceinline__ float reduce_quad(float value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(all_lanes, value, 1));
-  return combine(value, __shfl_xor_sync(all_lanes, value, 2));
+  return reduce_row<RowLanes::quad>(value, combine);
 }
 
 // Transposes the 4 x 4 words that a quad holds, one row to a lane.

@@ -17,15 +17,54 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ __forceinline__ uint32_t load_shared_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+// The L2 drops what is read `once` first, which spares all else that it holds, code included.
+enum class Read { again, once };
+
+// Not for Turing.
+__device__ __forceinline__ uint64_t policy_of_once() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// Reads 16 aligned bytes past the L1, or if they are `absent` gives zeros. Not for Turing.
+__device__ __forceinline__ uint4 load_chunk_once(const void* source, bool absent) {
+  uint4 chunk{};
+  asm volatile(
+      "{ .reg .pred absent; setp.ne.u32 absent, %5, 0;\n"
+      "  @!absent ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], "
+      "%6; }"
+      : "+r"(chunk.x), "+r"(chunk.y), "+r"(chunk.z), "+r"(chunk.w)
+      : "l"(source), "r"(static_cast<uint32_t>(absent)), "l"(policy_of_once())
+      : "memory");
+  return chunk;
+}
+
 // Starts to copy 16 aligned bytes to shared memory. If they are `absent`, writes zeros and does not
 // touch `source`.
+template <Read read = Read::again>
 __device__ __forceinline__ void start_chunk_copy(uint32_t target, const void* source, bool absent) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "{ .reg .pred absent; setp.ne.u32 absent, %2, 0;\n"
-      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(target),
-      "l"(source), "r"(static_cast<uint32_t>(absent))
-      : "memory");
+  if constexpr (read == Read::once) {
+    asm volatile(
+        "{ .reg .pred absent; setp.ne.u32 absent, %2, 0;\n"
+        "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(
+            target),
+        "l"(source), "r"(static_cast<uint32_t>(absent)), "l"(policy_of_once())
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred absent; setp.ne.u32 absent, %2, 0;\n"
+        "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(target),
+        "l"(source), "r"(static_cast<uint32_t>(absent))
+        : "memory");
+  }
 #else
   *static_cast<uint4*>(__cvta_shared_to_generic(target)) =
       absent ? uint4{} : __ldg(static_cast<const uint4*>(source));
@@ -74,6 +113,12 @@ __device__ __forceinline__ void load_matrices(uint32_t* words, uint32_t address)
     TREADLE_LDMATRIX("");
   }
 #undef TREADLE_LDMATRIX
+}
+
+// Transposes an 8 x 8 matrix of which each lane holds two columns of a row.
+__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8], in four floats, four words and two words of each lane.

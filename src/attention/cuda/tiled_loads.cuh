@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <numbers>
 
 #include "attention/cuda/slots.h"
 #include "cuda/element.cuh"
@@ -97,7 +96,7 @@ __device__ inline float rotate_group(float x) {
     const float partner = __shfl_xor_sync(cuda::all_lanes, x, distance);
     x = (threadIdx.x & distance) != 0 ? partner - x : partner + x;
   }
-  return x * (std::numbers::sqrt2_v<float> / 8);
+  return x * rotation_norm;
 }
 
 // One head of k or v, at the places that `find_keys` gave.

@@ -14,7 +14,6 @@ struct Arguments {
   Parts parts;
   float score_scale;    // applied to q . k at once
   float softmax_scale;  // the rest of the scale: positive, and times log2(e)
-  bool has_options;     // that act on scores
   Fault* fault;
 };
 

@@ -4,8 +4,9 @@
 #include <cub/block/block_scan.cuh>
 
 #include "attention/decode/loader.cuh"
+#include "attention/decode/narrow_strip.cuh"
 #include "attention/decode/row_sum.cuh"
-#include "attention/decode/strip.cuh"
+#include "attention/decode/wide_strip.cuh"
 
 namespace treadle::attention::decode {
 
@@ -42,61 +43,136 @@ __device__ __forceinline__ void find_stretch(const Division& division, Stretch& 
   __syncthreads();
 }
 
-// The warps share out the segment's strips of rows. With fewer strips than warps, those that have
-// the same strip share out the keys of each tile, and their results are added up at the end.
+// Without lengths, all sequences are alike.
+__device__ __forceinline__ Stretch even_stretch(const Division& division) {
+  const int64_t each = division.steps_of(0);
+  Stretch stretch = Stretch::of(division.crew(), blockIdx.x, each * division.problem().batch);
+  if (stretch.at < stretch.end) stretch.batch = stretch.at / each;
+  stretch.batch_begin = stretch.batch * each;
+  return stretch;
+}
+
+// The strips' results take the place of the stages, with 16 rows for each warp.
+template <int head_dim, class Strip>
+__device__ __forceinline__ void share_results(Strip& strip, unsigned char* memory) {
+  cuda::wait_for_own_copies();
+  __syncthreads();
+  strip.store(reinterpret_cast<float*>(memory) +
+              threadIdx.x / cuda::warp_size * cuda::fragment_rows * Shape{head_dim}.result_pitch());
+}
+
+// Each warp takes the keys that it has copied itself, and so waits for no other.
+template <int head_dim, Encoding encoding>
+__device__ __forceinline__ void walk_narrow(const Arguments& arguments, const Segment& segment,
+                                            unsigned char* memory) {
+  constexpr Shape shape{head_dim};
+  constexpr int stages = narrow_stages(encoding);
+  constexpr uint32_t stage_bytes = StageLayout::of(shape, encoding, encoding).bytes;
+  const uint32_t ring = cuda::uniform(cuda::shared_address(memory));
+  const uint32_t ring_end = ring + stages * stage_bytes;
+
+  Loader<head_dim, Both<encoding>> loader(arguments, segment);
+  NarrowStrip<head_dim, encoding> strip(arguments, segment);
+#pragma unroll 1
+  for (uint32_t stage = ring; stage != ring_end; stage += stage_bytes) loader.start(stage);
+  strip.prepare();
+
+  const int row = cuda::uniform(threadIdx.x / cuda::warp_size * step_keys);
+  const int key_end = cuda::uniform(segment.key_end);
+  uint32_t stage = ring;
+#pragma unroll 1
+  for (int key = cuda::uniform(segment.key_begin) + row; key < key_end; key += shape.key_rows()) {
+    cuda::wait_for_copy_groups<stages - 1>();
+    __syncwarp();
+    strip.step(stage, row, key);
+    __syncwarp();
+    loader.start(stage);
+    stage = stage + stage_bytes == ring_end ? ring : stage + stage_bytes;
+  }
+  share_results<head_dim>(strip, memory);
+}
+
+// The warps share out the strips. With fewer strips than warps, those that have the same strip
+// share out the keys of each tile.
+template <int head_dim, class Codes>
+__device__ __forceinline__ void walk_wide(const Arguments& arguments, const Segment& segment,
+                                          int strips, unsigned char* memory) {
+  constexpr Shape shape{head_dim};
+  const uint32_t ring = cuda::uniform(cuda::shared_address(memory));
+  const auto stage_at = [&](int stage) {
+    return ring + stage * Codes::template layout<head_dim>(arguments.plan).bytes;
+  };
+  const int warp = cuda::uniform(threadIdx.x / cuda::warp_size);
+  const int first_row = (warp & (strips - 1)) * cuda::fragment_rows;
+  const bool has_rows = first_row < cuda::uniform(segment.rows.count);
+  const int first_key = has_rows ? warp / strips * step_keys : shape.key_rows();
+  const int key_stride = warps / strips * step_keys;
+
+  Loader<head_dim, Codes> loader(arguments, segment);
+  WideStrip<head_dim, Codes> strip(arguments, segment, first_row);
+#pragma unroll 1
+  for (int stage = 0; stage < wide_stages - 1; ++stage) loader.start(stage_at(stage));
+  strip.prepare();
+
+  const int key_end = cuda::uniform(segment.key_end);
+  int stage = 0;
+#pragma unroll 1
+  for (int key = cuda::uniform(segment.key_begin); key < key_end; key += shape.key_rows()) {
+    cuda::wait_for_copy_groups<wide_stages - 2>();
+    __syncthreads();
+    loader.start(stage_at(stage == 0 ? wide_stages - 1 : stage - 1));
+    const int end = min(key_end - key, shape.key_rows());
+#pragma unroll 1
+    for (int row = first_key; row < end; row += key_stride) {
+      strip.step(stage_at(stage), row, key + row);
+    }
+    stage = stage == wide_stages - 1 ? 0 : stage + 1;
+  }
+  share_results<head_dim>(strip, memory);
+}
+
+template <int head_dim>
+__device__ __forceinline__ void walk(const Arguments& arguments, const Segment& segment, int rows,
+                                     int strips, unsigned char* memory) {
+  using enum Encoding;
+  constexpr auto again = cuda::Read::again;  // perhaps, for other tiles of rows
+  const Plan& plan = arguments.plan;
+  if constexpr (Shape{head_dim}.has_narrow_strips()) {
+    if (plan.is_plain && rows <= narrow_rows) {
+      return AnyPair::with(plan.sides[0], [&]<Encoding encoding>() {
+        walk_narrow<head_dim, encoding>(arguments, segment, memory);
+      });
+    }
+  }
+  if (plan.is_plain && plan.sides[0].encoding == bfloat16) {
+    walk_wide<head_dim, Both<bfloat16, again>>(arguments, segment, strips, memory);
+  } else if (plan.is_plain && plan.sides[0].encoding == float16) {
+    walk_wide<head_dim, Both<float16, again>>(arguments, segment, strips, memory);
+  } else {
+    walk_wide<head_dim, AnyPair>(arguments, segment, strips, memory);
+  }
+}
+
 template <int head_dim>
 __device__ __forceinline__ void attend(const Arguments& arguments, const Segment& segment,
                                        unsigned char* memory) {
   constexpr Shape shape{head_dim};
-  const int key_begin = cuda::uniform(segment.key_begin);
-  const int key_end = cuda::uniform(segment.key_end);
-  Loader<head_dim> loader(arguments, segment, memory);
-#pragma unroll 1
-  for (int stage = 0; stage < stages - 1; ++stage) loader.template start<AnyPair>(stage);
-
   const int rows = cuda::uniform(segment.rows.count);
   const int strips = rows <= 2 * cuda::fragment_rows ? ceil_div(rows, cuda::fragment_rows) : warps;
-  const int warp = cuda::uniform(threadIdx.x / cuda::warp_size);
-  const int first_row = (warp & (strips - 1)) * cuda::fragment_rows;
-  const int first_key = first_row < rows ? warp / strips * step_keys : shape.key_rows();
-  const int key_stride = warps / strips * step_keys;
-  Strip<head_dim> strip(arguments, segment, first_row);
-
-  const auto walk = [&]<class Codes>() {
-    int stage = 0;
-#pragma unroll 1
-    for (int key = key_begin; key < key_end; key += shape.key_rows()) {
-      cuda::wait_for_copy_groups<stages - 2>();
-      __syncthreads();
-      loader.template start<Codes>(stage == 0 ? stages - 1 : stage - 1);
-      const int end = min(key_end - key, shape.key_rows());
-#pragma unroll 1
-      for (int row = first_key; row < end; row += key_stride) {
-        strip.template step<Codes>(memory + stage * arguments.plan.stage_bytes, row, key + row);
-      }
-      stage = stage == stages - 1 ? 0 : stage + 1;
-    }
-  };
-  const auto& [keys, values] = arguments.plan.sides;
-  if (keys.encoding == values.encoding) {
-    AnyPair::with(keys, [&]<Encoding encoding>() { walk.template operator()<Both<encoding>>(); });
-  } else {
-    walk.template operator()<AnyPair>();
-  }
-
-  // The results take the ring's place.
-  float* const results = reinterpret_cast<float*>(memory);
-  __syncthreads();
-  strip.store(results + warp * cuda::fragment_rows * shape.result_pitch());
+  walk<head_dim>(arguments, segment, rows, strips, memory);
   __syncthreads();
 
+  // Adds up the warps that had the same strip.
+  constexpr int row_lanes = head_dim / RowSum::held;
   const int width = arguments.problem().value_dim;
 #pragma unroll 1
-  for (int row = RowSum<head_dim>::index(); row < rows; row += RowSum<head_dim>::per_block) {
-    RowSum<head_dim> sum(arguments);
-    sum.template add<warps>(results + row * shape.result_pitch(),
-                            strips * cuda::fragment_rows * shape.result_pitch(), warps / strips,
-                            head_dim);
+  for (int first = 0; first < rows; first += threads / row_lanes) {
+    const int row = first + threadIdx.x / row_lanes;
+    RowSum sum(arguments, threadIdx.x % row_lanes * RowSum::held);
+    sum.add(reinterpret_cast<const float*>(memory) + row * shape.result_pitch(),
+            strips * cuda::fragment_rows * shape.result_pitch(), warps / strips, head_dim);
+    sum.restore(arguments.plan.sides[1].storage);
+    if (row >= rows) continue;
     if (segment.part < 0) {
       sum.store_result(segment.rows, row);
     } else {
@@ -115,23 +191,30 @@ __global__ void __launch_bounds__(threads, Shape{head_dim}.most_blocks_per_sm())
   cuda::allow_next_kernel();
 
   // Without lengths to read, a block can plan and prefetch while the kernel before it still runs.
-  bool is_early = !arguments.problem().has_lengths();
-  if (!is_early) cuda::wait_for_previous_kernel();
+  const bool is_early = !arguments.problem().has_lengths();
   if (threadIdx.x == 0) agenda.seam = {};
-  find_stretch(arguments.division, agenda.stretch);
-  for (;; is_early = false) {
+  if (!is_early) {
+    cuda::wait_for_previous_kernel();
+    find_stretch(arguments.division, agenda.stretch);
+  } else if (threadIdx.x == 0) {
+    agenda.stretch = even_stretch(arguments.division);
+  }
+  for (bool is_first = true;; is_first = false) {
     if (threadIdx.x == 0) {
       agenda.has_segment = agenda.stretch.next(arguments.division, agenda.segment, agenda.seam);
     }
     __syncthreads();
     const bool has_segment = cuda::uniform(agenda.has_segment) != 0;
-    if (is_early && has_segment) Loader<head_dim>::prefetch(arguments.plan, agenda.segment);
-    cuda::wait_for_previous_kernel();
-    if (!has_segment) break;
-    attend<head_dim>(arguments, agenda.segment, memory);
+    const bool is_last = cuda::uniform(agenda.stretch.at >= agenda.stretch.end) != 0;
+    if (is_first) {
+      if (is_early && has_segment) prefetch(arguments.plan, agenda.segment);
+      cuda::wait_for_previous_kernel();
+      if (threadIdx.x == 0) arguments.parts.seams[blockIdx.x] = agenda.seam;
+    }
+    if (has_segment) attend<head_dim>(arguments, agenda.segment, memory);
+    if (is_last) break;
     __syncthreads();
   }
-  if (threadIdx.x == 0) arguments.parts.seams[blockIdx.x] = agenda.seam;
 #endif
 }
 

@@ -8,50 +8,48 @@
 
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/decode/plan.h"
 #include "core/butterfly.h"
-#include "cuda/fragment.cuh"
-#include "cuda/instructions.cuh"
+#include "cuda/mma.cuh"
 
 namespace treadle::attention::decode {
 
-// A lane holds this many of a group's channels in each of its rows.
-inline constexpr int held_of_group = cache_group / cuda::quad_size;
+// The words of a group's channels that a lane holds in each of its rows, as an operand.
+inline constexpr int group_pairs = cache_group / 8;
 
-// The channel of the `index`th value that lane `own` of a quad holds of a group in a row. Each
-// order only permutes a channel's five low bits.
-__device__ __forceinline__ int channel_of(Encoding encoding, int own, int index) {
-  const int pairs = 16 / bits_of(encoding);  // in a word
-  const int pair = index / 2;
-  const int in_word = pair & (pairs - 1);
-  return 8 * (pair - in_word) + pairs * (2 * own + index % 2) + in_word;
+// Quantized operands are float16.
+template <Encoding encoding>
+using OperandOf = std::conditional_t<encoding == Encoding::bfloat16, cuda::BFloat16, cuda::Float16>;
+
+// The channel that stands at `place` of a row's `eighth`th eight. Each order only permutes a
+// channel's five low bits.
+__device__ __forceinline__ int channel_of(Encoding encoding, int place, int eighth) {
+  const int per_unit = 16 / bits_of(encoding);
+  const int in_unit = eighth & (per_unit - 1);
+  return 8 * (eighth - in_unit) + per_unit * place + in_unit;
 }
 
-// Applies the cache's Hadamard rotation to each group. It reads the same in every order, since
-// popcount(i & j) does.
-template <int columns>
-__device__ __forceinline__ void rotate(cuda::Sums<columns>& sums) {
-  constexpr float norm = 0.17677669529663688F;  // 1 / sqrt(32)
+__device__ __forceinline__ float tensor_scale(const Quantization& storage) {
+  return storage && !storage.has_groups ? *storage.tensor_scale : 1;
+}
+
+// Applies the cache's Hadamard rotation to a group, of which neighbouring lanes each have `held`
+// channels. It reads the same in every order, since popcount(i & j) does.
+template <size_t held>
+__device__ __forceinline__ void rotate_group(std::array<float, held>& values) {
 #pragma unroll
-  for (int row = 0; row < cuda::rows_per_lane; ++row) {
+  for (float& value : values) value *= rotation_norm;
+  butterflies<1>(values);
+  butterflies<2>(values);
+  if constexpr (held > 4) butterflies<4>(values);
 #pragma unroll
-    for (int first = 0; first < sums.per_row; first += held_of_group) {
-      std::array<float, held_of_group> group;
+  for (int bit = 1; bit < cache_group / held; bit *= 2) {
+    const float sign = (threadIdx.x & bit) != 0 ? -1 : 1;
 #pragma unroll
-      for (int i = 0; i < held_of_group; ++i) group[i] = sums(row, first + i) * norm;
-      butterflies<1>(group);
-      butterflies<2>(group);
-      butterflies<4>(group);
-#pragma unroll
-      for (int i = 0; i < held_of_group; ++i) {
-#pragma unroll
-        for (int bit = 1; bit < cuda::quad_size; bit *= 2) {
-          const float sign = (threadIdx.x & bit) != 0 ? -1 : 1;
-          group[i] = fmaf(group[i], sign, __shfl_xor_sync(cuda::all_lanes, group[i], bit));
-        }
-        sums(row, first + i) = group[i];
-      }
+    for (float& value : values) {
+      value = fmaf(value, sign, __shfl_xor_sync(cuda::all_lanes, value, bit));
     }
   }
 }
@@ -94,18 +92,18 @@ __device__ __forceinline__ __half2 codes_of(uint32_t word, int index) {
   }
 }
 
-// A tile of keys or values in shared memory, and its rows' scales.
+// 16 rows of a tile of keys or values in shared memory, and their scales.
 template <int head_dim, Encoding encoding>
-struct CodedTile {
-  static constexpr int bits = bits_of(encoding);
-  static constexpr int row_bytes = head_dim * bits / 8;
+class CodedTile {
+ public:
+  static constexpr int row_bytes = head_dim * bits_of(encoding) / 8;
   static constexpr int row_chunks = row_bytes / 16;
   static constexpr int scale_bytes = 2 * head_dim / cache_group;  // of a row
 
   // What `read` gives at once: two groups, whose scales share a word.
   static constexpr int span = 2 * cache_group;
-  static constexpr int span_pairs = span / 8;
-  using Span = uint32_t[2][span_pairs];
+  static constexpr int span_squares = span / cuda::square_side;
+  using Span = uint32_t[span_squares][4];
 
   // The chunks are permuted so that those of eight rows touch every bank once.
   __device__ __forceinline__ static uint32_t offset(uint32_t row, uint32_t chunk) {
@@ -113,62 +111,91 @@ struct CodedTile {
     return row * row_bytes + (chunk ^ turn) * 16;
   }
 
-  // Reads one span of 16 rows, as two halves of eight. A lane gets two channels of one row in each
-  // pair, or if `transposed` one channel of two rows.
-  template <bool transposed>
-  __device__ __forceinline__ void read(Span& pairs, int first_row, int span_index) const {
-    constexpr int per_word = 16 / bits;
-    constexpr int span_chunks = span_pairs / per_word;
-    const uint32_t own = offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  __device__ CodedTile(const StageLayout& layout, int side, uint32_t stage, int first_row,
+                       unsigned lane)
+      : codes_(stage + layout.codes[side] + first_row * row_bytes),
+        scales_(stage + layout.scales[side] + first_row * scale_bytes),
+        lane_(lane) {}
+
+  // In each word a lane gets two channels of one row, or if `transposed` one channel of two rows.
+  template <bool transposed, cuda::Quarters order>
+  __device__ __forceinline__ void read(Span& squares, int span_index) const {
+    constexpr bool is_down = order == cuda::Quarters::down_first;
+    constexpr int per_unit = 16 / bits_of(encoding);
+    constexpr int span_chunks = span / 8 / per_unit;
+    __half2 scales[2][2];  // of each eight rows, and each group
+    if constexpr (per_unit > 1) read_scales<transposed>(scales, span_index);
+
+    const uint32_t odd = lane_ / 8 % 2;
+    const uint32_t late = lane_ / 16;
+    const uint32_t own = offset(lane_ % 8 + 8 * (is_down ? odd : late), is_down ? late : odd);
 #pragma unroll
     for (int chunk = 0; chunk < span_chunks; chunk += 2) {
       uint32_t words[4];
-      cuda::load_matrices<transposed>(words, cuda::shared_address(rows) + first_row * row_bytes +
-                                                 (own ^ (span_index * span_chunks + chunk) * 16));
+      const int in_row = 16 * (span_index * span_chunks + chunk);
+      cuda::load_matrices<transposed>(words, codes_ + (own ^ in_row % 128) + in_row / 128 * 128);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-#pragma unroll
-        for (int index = 0; index < per_word; ++index) {
-          const int pair = (chunk + i % 2) * per_word + index;
-          if constexpr (per_word == 1) {
-            pairs[i / 2][pair] = words[i];
-          } else {
-            const __half2 scale =
-                scales_of<transposed>(first_row + i / 2 * 8, span_index, 2 * pair / span_pairs);
-            const __half2 values = __hmul2(codes_of<encoding>(words[i], index), scale);
-            pairs[i / 2][pair] = reinterpret_cast<const uint32_t&>(values);
-          }
+      for (int i = 0; i < 4 * per_unit; ++i) {
+        const int half = is_down ? i % 2 : i / 2 % 2;
+        const int eighth = (chunk + (is_down ? i / 2 % 2 : i % 2)) * per_unit + i / 4;
+        uint32_t& pair =
+            squares[eighth / 2][is_down ? eighth % 2 * 2 + half : half * 2 + eighth % 2];
+        pair = words[i % 4];
+        if constexpr (per_unit > 1) {
+          const __half2 values =
+              __hmul2(codes_of<encoding>(pair, i / 4), scales[half][eighth / group_pairs]);
+          pair = reinterpret_cast<const uint32_t&>(values);
         }
       }
     }
   }
 
-  // For a lane's pair from eight rows, in a span's group 0 or 1.
+ private:
   template <bool transposed>
-  __device__ __forceinline__ __half2 scales_of(int first_row, int span_index, int group) const {
-    const auto of_row = [&](int row) {
-      return reinterpret_cast<const __half2*>(scales + (first_row + row) * scale_bytes)[span_index];
-    };
-    const __half2 low = of_row(transposed ? lane % 4 * 2 : lane / 4);
-    const __half2 high = transposed ? of_row(lane % 4 * 2 + 1) : low;
-    return group == 0 ? __lows2half2(low, high) : __highs2half2(low, high);
+  __device__ __forceinline__ void read_scales(__half2 (&scales)[2][2], int span_index) const {
+    const uint32_t own = scales_ + (transposed ? lane_ % 4 * 2 : lane_ / 4) * scale_bytes;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t address = own + 8 * half * scale_bytes + 4 * span_index;
+      const uint32_t own_row = cuda::load_shared_word(address);
+      if constexpr (transposed) {
+        // ptxas would repeat `__lows2half2` at each use.
+        const uint32_t next_row = cuda::load_shared_word(address + scale_bytes);
+        scales[half][0] = halves(__byte_perm(own_row, next_row, 0x5410));
+        scales[half][1] = halves(__byte_perm(own_row, next_row, 0x7632));
+      } else {
+        scales[half][0] = __low2half2(halves(own_row));
+        scales[half][1] = __high2half2(halves(own_row));
+      }
+    }
   }
 
-  const unsigned char* rows;
-  const unsigned char* scales;
-  unsigned lane;
+  uint32_t codes_;
+  uint32_t scales_;
+  unsigned lane_;
 };
 
-// The main loop is compiled for each encoding that keys and values may share, and once more for any
-// pair. `with` calls `visit.template operator()<encoding>()` for one side.
-template <Encoding known>
+// The main loop is compiled for encodings that keys and values often share, without options, and
+// once more for any pair and any options. `with` calls `visit.template operator()<encoding>()` for
+// one side.
+template <Encoding known, cuda::Read reading = cuda::Read::once>
 struct Both {
   template <class Visitor>
   __device__ __forceinline__ static void with(const Side& /*side*/, const Visitor& visit) {
     visit.template operator()<known>();
   }
 
+  template <int head_dim>
+  __device__ __forceinline__ static StageLayout layout(const Plan& /*plan*/) {
+    return StageLayout::of({head_dim}, known, known);
+  }
+
+  __device__ __forceinline__ static Encoding encoding_of(const Side& /*side*/) { return known; }
+  __device__ __forceinline__ static unsigned lane() { return threadIdx.x % cuda::warp_size; }
+
+  static constexpr bool is_general = false;
   static constexpr bool may_have_scales = bits_of(known) < 16;
+  static constexpr cuda::Read read = reading;
 };
 
 struct AnyPair {
@@ -182,7 +209,19 @@ struct AnyPair {
     visit.template operator()<fp8>();
   }
 
+  template <int head_dim>
+  __device__ __forceinline__ static const StageLayout& layout(const Plan& plan) {
+    return plan.stage;
+  }
+
+  __device__ __forceinline__ static Encoding encoding_of(const Side& side) { return side.encoding; }
+
+  // Addresses for every encoding would otherwise hold registers throughout.
+  __device__ __forceinline__ static unsigned lane() { return cuda::unhoisted_lane(); }
+
+  static constexpr bool is_general = true;
   static constexpr bool may_have_scales = true;
+  static constexpr cuda::Read read = cuda::Read::again;
 };
 
 }  // namespace treadle::attention::decode

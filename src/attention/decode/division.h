@@ -28,11 +28,18 @@ struct GroupRows {
   int count = 0;
 };
 
+struct Place {
+  int query;  // in its sequence
+  int head;
+};
+
 // Rows whose keys were cut. Part p of row r is the workspace's row `first + p * rows.count + r`.
 struct Seam {
   GroupRows rows;
   int parts = 0;  // below 2 if there is nothing to merge
   int64_t first = 0;
+  int sharer = 0;  // which of the `sharers` that merge it between them
+  int sharers = 1;
 };
 
 // The steps of one job that one block takes.
@@ -56,6 +63,10 @@ struct Crew {
 
   int key_rows = 0;     // of a step
   int setup_steps = 0;  // as long as these take a block to begin and end a segment
+
+  // Only the host sets these, where it knows the lengths.
+  int64_t stretch_steps = 0;
+  bool takes_whole_jobs = false;
 
   TREADLE_HOST_DEVICE constexpr int blocks() const { return teams * team_size; }
 };
@@ -88,10 +99,37 @@ class Division {
   TREADLE_HOST_DEVICE constexpr const Crew& crew() const { return crew_; }
   TREADLE_HOST_DEVICE constexpr int group_size() const { return group_size_; }
 
+  TREADLE_HOST_DEVICE constexpr Place place(const GroupRows& rows, int index) const {
+    const unsigned row = rows.first + index;
+    const unsigned size = group_size_;
+    return {static_cast<int>(row / size), static_cast<int>(rows.kv_head * size + row % size)};
+  }
+
   // Whether jobs are cut at places that follow from their own lengths, and not where blocks meet. A
   // piece then goes whole to the block in whose stretch it begins.
-  TREADLE_HOST_DEVICE constexpr bool has_fixed_cuts() const {
-    return problem_.splits != 0 || problem_.batch_invariant;
+  TREADLE_HOST_DEVICE static constexpr bool has_fixed_cuts(const Problem& problem) {
+    return problem.splits != 0 || problem.batch_invariant;
+  }
+  TREADLE_HOST_DEVICE constexpr bool has_fixed_cuts() const { return has_fixed_cuts(problem_); }
+
+  // For sequences that are all alike: a crew whose teams each have whole jobs, or a part of only
+  // one, if that leaves few idle. Memory is as busy without them.
+  constexpr Crew aligned_crew() const {
+    const Extent each = extent(problem_.sequence(0));
+    const int64_t jobs = int64_t{each.row_tiles} * team_heads_ * problem_.batch;
+    if (jobs == 0) return crew_;
+    const int64_t length = jobs <= crew_.teams ? ceil_div(each.steps, crew_.teams / jobs)
+                                               : each.steps * ceil_div(jobs, crew_.teams);
+    const int64_t even_length = ceil_div(jobs * each.steps, crew_.teams);
+    if (length > even_length + even_length / 8 + crew_.setup_steps) return crew_;
+
+    Crew crew = crew_;
+    crew.stretch_steps = length;
+    crew.takes_whole_jobs = length >= each.steps;
+    crew.setup_steps =
+        crew.takes_whole_jobs ? 0 : static_cast<int>(round_up(each.steps, length) - each.steps);
+    crew.teams = static_cast<int>(ceil_div(jobs * (each.steps + crew.setup_steps), length));
+    return crew;
   }
 
   // The most rows that a job has.
@@ -203,8 +241,10 @@ struct Stretch {
 
   // Leaves `batch` at the first sequence.
   TREADLE_HOST_DEVICE static constexpr Stretch of(const Crew& crew, int block, int64_t steps) {
+    steps = std::max<int64_t>(steps - crew.setup_steps, 0);  // none waits for the last
     const int team = block / crew.team_size;
-    const int64_t length = ceil_div(steps, crew.teams);
+    const int64_t length =
+        crew.stretch_steps != 0 ? crew.stretch_steps : ceil_div(steps, crew.teams);
     return {team,
             block % crew.team_size,
             length,
@@ -214,8 +254,8 @@ struct Stretch {
             0};
   }
 
-  // False once there is none. Sets `seam` if the segment is the first part of a job that is cut
-  // where this stretch ends.
+  // False once there is none. Sets `seam` if the segment continues an earlier team's job, so that a
+  // seam is shared among all but the first of the teams that made its parts.
   TREADLE_HOST_DEVICE constexpr bool next(const Division& division, Segment& segment, Seam& seam) {
     while (at < end) {
       const Sequence sequence = division.problem().sequence(batch);
@@ -253,9 +293,9 @@ struct Stretch {
       const int64_t first =
           int64_t{2} * (member * division.crew().teams + opener) * division.most_rows();
       segment.part = first + int64_t{team - opener} * segment.rows.count;
-      if (opener == team) {
-        seam = {segment.rows, static_cast<int>((begin + extent.steps - 1) / length) - team + 1,
-                first};
+      if (opener != team) {
+        const int later = static_cast<int>((begin + extent.steps - 1) / length) - opener;
+        seam = {segment.rows, later + 1, first, team - opener - 1, later};
       }
       return true;
     }

@@ -11,19 +11,18 @@ namespace {
 
 template <int head_dim>
 void prepare() {
-  constexpr Shape shape{head_dim};
   if (cuda::code_version() < 80) return;
-  cuda::load_kernel(decode_kernel<head_dim>, stages * 2 * shape.key_rows() * head_dim * 2);
-  cuda::load_kernel(merge_kernel<head_dim>);
+  cuda::load_kernel(decode_kernel<head_dim>, cuda::shared_bytes_per_sm() - shared_overhead);
+  cuda::load_kernel(merge_kernel);
 }
 
 template <int head_dim>
 void run(const Problem& problem, const Launch& launch, int most_queries) {
   constexpr Shape shape{head_dim};
-  const Plan plan(problem, launch.device(), shape);
+  const Plan plan(problem, launch.device(), shape, most_queries);
 
   // The softmax multiplies last, and so keeps huge scores exact, unless options need them scaled.
-  const bool scales_last = !problem.scores.any() && problem.scale >= FLT_MIN;
+  const bool scales_last = !plan.has_options && problem.scale >= FLT_MIN;
   auto* const workspace = static_cast<unsigned char*>(launch.workspace);
   const Arguments arguments{
       .division = {problem, plan.crew, most_queries},
@@ -32,7 +31,6 @@ void run(const Problem& problem, const Launch& launch, int most_queries) {
                 reinterpret_cast<float*>(workspace + Parts::seam_bytes(launch.device()))},
       .score_scale = scales_last ? 1 : problem.scale,
       .softmax_scale = static_cast<float>((scales_last ? problem.scale : 1) * std::numbers::log2e),
-      .has_options = problem.scores.any(),
       .fault = cuda::context_of(launch).fault_flag()};
 
   const auto blocks = static_cast<unsigned>(plan.crew.blocks());
@@ -43,12 +41,13 @@ void run(const Problem& problem, const Launch& launch, int most_queries) {
                        .starts_early = true},
                       launch, arguments);
 
+  if (plan.seam_blocks == 0) return;
   const Division& division = arguments.division;
   const unsigned seams =
       division.has_fixed_cuts() ? std::max(problem.batch * problem.kv_heads, 1) : blocks;
-  cuda::launch_kernel(merge_kernel<head_dim>,
-                      {.blocks = seams * seam_blocks, .threads = threads, .starts_early = true},
-                      launch, arguments);
+  cuda::launch_kernel(
+      merge_kernel, {.blocks = seams * plan.seam_blocks, .threads = threads, .starts_early = true},
+      launch, arguments);
 }
 
 template <int head_dim>

@@ -6,111 +6,93 @@
 
 namespace treadle::attention::decode {
 
-inline constexpr int seam_blocks = 4;  // that share a seam's rows
-inline constexpr int parts_at_once = 5;
-
 // Rows of `out` and `lse`, shared among `team` blocks, of which this is `member`.
-template <int head_dim>
-__device__ __forceinline__ void fill_padding(const Arguments& arguments, int batch, int first,
-                                             int count, int member, int team) {
-  const int heads = arguments.problem().heads;
+__device__ __forceinline__ void fill_padding(const Arguments& arguments, int batch, Rows rows,
+                                             int member, int team) {
+  const Problem& problem = arguments.problem();
+  const int lane = threadIdx.x % cuda::warp_size;
 #pragma unroll 1
-  for (int row = member; row < count; row += team) {
+  for (int row = member; row < rows.count; row += team) {
 #pragma unroll 1
-    for (int head = RowSum<head_dim>::index(); head < heads; head += RowSum<head_dim>::per_block) {
-      RowSum<head_dim>(arguments).store_result(batch, first + row, head, -INFINITY);
+    for (int head = threadIdx.x / cuda::warp_size; head < problem.heads; head += warps) {
+#pragma unroll 1
+      for (int channel = lane * RowSum::held; channel < problem.value_dim;
+           channel += cuda::warp_size * RowSum::held) {
+        RowSum(arguments, channel).store_result(batch, rows.first + row, head, -INFINITY);
+      }
     }
   }
 }
 
-template <int head_dim>
+// The last blocks go first, as they are the least likely to have a seam.
 __device__ __forceinline__ void finish_batch(const Arguments& arguments) {
   const Problem& problem = arguments.problem();
   if (!problem.has_lengths()) return;
+  const int block = gridDim.x - 1 - blockIdx.x;
 #pragma unroll 1
-  for (int batch = blockIdx.x / seam_blocks; batch < problem.batch;
-       batch += gridDim.x / seam_blocks) {
+  for (int batch = block; batch < problem.batch; batch += gridDim.x) {
     const Sequence sequence = problem.sequence(batch);
     if (sequence.fault != Fault::none) *arguments.fault = sequence.fault;
-    fill_padding<head_dim>(arguments, batch, sequence.queries.first + sequence.queries.count,
-                           sequence.padding, blockIdx.x % seam_blocks, seam_blocks);
+    fill_padding(arguments, batch,
+                 {sequence.queries.first + sequence.queries.count, sequence.padding}, 0, 1);
   }
   if (!problem.packed) return;
 #pragma unroll 1
   for (int end = 0; end < 2; ++end) {
-    const Rows rows = problem.unclaimed_rows(end == 0);
-    fill_padding<head_dim>(arguments, 0, rows.first, rows.count, blockIdx.x, gridDim.x);
+    fill_padding(arguments, 0, problem.unclaimed_rows(end == 0), block, gridDim.x);
   }
 }
 
-// Every `every`th part of one of a seam's rows, from `first` on.
-template <int head_dim>
-__device__ __forceinline__ RowSum<head_dim> add_parts(const Arguments& arguments, const Seam& seam,
-                                                      int row, int first, int every) {
-  const int width = arguments.problem().value_dim;
-  const int64_t stride = int64_t{seam.rows.count} * Parts::pitch(width);
-  const float* const parts = arguments.parts.rows + (seam.first + row) * Parts::pitch(width);
-  RowSum<head_dim> sum(arguments);
-#pragma unroll 1
-  for (int part = first; part < seam.parts; part += parts_at_once * every) {
-    sum.template add<parts_at_once>(parts + part * stride, every * stride,
-                                    ceil_div(seam.parts - part, every), width);
-  }
-  return sum;
-}
-
-// With few parts a block merges several rows at once, and with many it shares out one row's.
-template <int head_dim>
+// A warp takes a run of one row's channels. The more parts there are, the shorter the run, and the
+// more of its lanes share out the parts, so that they seldom wait for more than one round of loads.
 __device__ __forceinline__ void merge(const Arguments& arguments, const Seam& seam) {
-  using Sum = RowSum<head_dim>;
-  constexpr int pitch = Shape{head_dim}.result_pitch();
-  __shared__ __align__(16) float shares[Sum::per_block][pitch];
-  const int member = blockIdx.x % seam_blocks;
-  if (seam.parts <= 2 * parts_at_once) {
-#pragma unroll 1
-    for (int row = member * Sum::per_block + Sum::index(); row < seam.rows.count;
-         row += seam_blocks * Sum::per_block) {
-      add_parts<head_dim>(arguments, seam, row, 0, 1).store_result(seam.rows, row);
-    }
-    return;
-  }
-
   const int width = arguments.problem().value_dim;
+  int run_lanes = cuda::warp_size;
+  int fan = 1;
+  for (; run_lanes > 2 && fan * RowSum::parts_at_once < seam.parts; run_lanes /= 2) fan *= 2;
+
+  const unsigned lane = threadIdx.x % cuda::warp_size;
+  const int first_part = lane * fan / cuda::warp_size;
+  const unsigned runs = ceil_div(width * fan, cuda::warp_size * RowSum::held);
+  const int64_t stride = int64_t{seam.rows.count} * Parts::pitch(width);
 #pragma unroll 1
-  for (int row = member; row < seam.rows.count; row += seam_blocks) {
-    add_parts<head_dim>(arguments, seam, row, Sum::index(), Sum::per_block)
-        .store_part(shares[Sum::index()], width);
-    __syncthreads();
-    if (Sum::index() == 0) {
-      Sum whole(arguments);
-#pragma unroll
-      for (int first = 0; first < Sum::per_block; first += 4) {
-        whole.template add<4>(shares[first], pitch, 4, width);
-      }
-      whole.store_result(seam.rows, row);
+  for (unsigned run = seam.sharer * warps + threadIdx.x / cuda::warp_size;
+       run < seam.rows.count * runs; run += seam.sharers * warps) {
+    const int row = run / runs;
+    const float* const parts = arguments.parts.rows + (seam.first + row) * Parts::pitch(width);
+    RowSum sum(arguments, (run % runs * run_lanes + (lane & (run_lanes - 1))) * RowSum::held);
+#pragma unroll 1
+    for (int part = 0; part < seam.parts; part += RowSum::parts_at_once * fan) {
+      const int own = RowSum::parts_at_once * first_part + part;
+      sum.add(parts + own * stride, stride, seam.parts - own, width);
     }
-    __syncthreads();
+    sum.add_lanes(run_lanes);
+    if (first_part == 0) sum.store_result(seam.rows, row);
+    __syncwarp();
   }
 }
 
-template <int head_dim>
-__global__ void __launch_bounds__(threads)
+// It is small enough to wait beside the decoding kernel, so that the kernel after it can start.
+__global__ void __launch_bounds__(threads, 8)
     merge_kernel(const __grid_constant__ Arguments arguments) {
 #if __CUDA_ARCH__ >= 800
   cuda::allow_next_kernel();
-  cuda::wait_for_previous_kernel();
-
   const Division& division = arguments.division;
   const Problem& problem = arguments.problem();
-  const int index = blockIdx.x / seam_blocks;
+  const unsigned seam_blocks = arguments.plan.seam_blocks;
+  const unsigned index = blockIdx.x / seam_blocks;
+  cuda::wait_for_previous_kernel();
+
   Seam seam;
   if (!division.has_fixed_cuts()) {
     seam = arguments.parts.seams[index];
   } else if (const int batch = index / problem.kv_heads; batch < problem.batch) {
     seam = division.fixed_seam(problem.sequence(batch), batch, index % problem.kv_heads);
   }
-  if (seam.parts > 1) merge<head_dim>(arguments, seam);
-  finish_batch<head_dim>(arguments);
+  seam.sharer = seam.sharer * seam_blocks + blockIdx.x % seam_blocks;
+  seam.sharers *= seam_blocks;
+  if (seam.parts > 1) merge(arguments, seam);
+  finish_batch(arguments);
 #endif
 }
 

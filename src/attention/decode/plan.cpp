@@ -8,7 +8,7 @@ namespace treadle::attention::decode {
 namespace {
 
 constexpr int chunk_bytes = 16;
-constexpr unsigned setup_bytes = 64 << 10;  // what a block could read while it sets up a segment
+constexpr int setup_steps = 6;
 constexpr int most_blocks_per_sm = Shape{0}.most_blocks_per_sm();
 
 Encoding encoding_of(const Problem& problem, CacheFormat format) {
@@ -27,14 +27,12 @@ bool is_in_chunks(const View& view, const Quantization& storage, int channels) {
 
 Side side_of(const Problem& problem, const View& view, const Quantization& storage, int channels) {
   const int64_t size = storage ? 1 : 2;
-  const int groups = channels / cache_group;
   return {.bytes = {view.data, size * view.batch_stride, size * view.row_stride,
                     size * view.head_stride, 1},
           .storage = storage,
           .encoding = encoding_of(problem, storage.format),
           .chunks = channels * bits_of(storage.format) / 8 / chunk_bytes,
-          .groups = groups,
-          .scales_in_words = storage.has_groups && is_in_words(storage.scales, 2, groups, 4)};
+          .groups = channels / cache_group};
 }
 
 // The largest that leaves hardly a block idle.
@@ -44,33 +42,50 @@ int team_size_of(int kv_heads, int blocks) {
   return size;
 }
 
-int shared_bytes_per_sm(const Device& device) {
-  if (device.compute_capability == 80) return 164 << 10;
-  return device.compute_capability / 10 == 9 || device.compute_capability / 10 == 10 ? 228 << 10
-                                                                                     : 100 << 10;
+// Of a KV head's group, in one sequence.
+int64_t usual_rows(const Problem& problem) {
+  const int sequences = problem.packed ? std::max(problem.batch, 1) : 1;
+  return int64_t{problem.queries.rows / sequences} * problem.group_size();
 }
 
 }  // namespace
 
-Plan::Plan(const Problem& problem, const Device& device, Shape shape)
+Plan::Plan(const Problem& problem, const Device& device, Shape shape, int most_queries)
     : sides{side_of(problem, problem.k, problem.k_storage, problem.head_dim),
-            side_of(problem, problem.v, problem.v_storage, problem.value_dim)} {
-  for (Side& side : sides) {
-    side.tile_offset = stage_bytes;
-    side.scale_offset =
-        side.tile_offset + shape.key_rows() * shape.head_dim * bits_of(side.encoding) / 8;
-    stage_bytes = side.scale_offset + (side.storage ? 2 * shape.key_rows() * shape.groups() : 0);
-  }
+            side_of(problem, problem.v, problem.v_storage, problem.value_dim)},
+      stage(StageLayout::of(shape, sides[0].encoding, sides[1].encoding)),
+      has_options(problem.scores.any()),
+      is_plain(!has_options && sides[0].encoding == sides[1].encoding) {
+  const bool may_be_narrow = is_plain && shape.has_narrow_strips();
+  const int stages = may_be_narrow ? narrow_stages(sides[0].encoding) : wide_stages;
   const uint32_t result_bytes = 4 * tile_rows * shape.result_pitch();
-  shared_bytes = std::max(stages * stage_bytes, result_bytes);
+  shared_bytes = std::max(stages * stage.bytes, result_bytes);
 
-  constexpr int overhead = 2 << 10;  // the system's, and the kernel's own variables
-  const int fitting = shared_bytes_per_sm(device) / static_cast<int>(shared_bytes + overhead);
+  // Narrow strips on the largest stages keep up with memory at one block a multiprocessor, which
+  // halves the parts. But nothing then hides a block's setup, so each must have one segment. Asking
+  // for half the shared memory keeps blocks that start early from doubling up.
+  const bool has_fixed_cuts = Division::has_fixed_cuts(problem);
+  const bool is_even = !problem.has_lengths() && !has_fixed_cuts;
+  const int kv_heads = std::max(problem.batch * problem.kv_heads, 1);
+  const int64_t rows = usual_rows(problem);
+  if (is_even && may_be_narrow && rows <= narrow_rows && stage.bytes == largest_stage_bytes &&
+      kv_heads <= device.multiprocessors) {
+    shared_bytes = std::max<uint32_t>(shared_bytes, device.shared_bytes_per_sm / 2);
+  }
+
+  const int fitting = device.shared_bytes_per_sm / static_cast<int>(shared_bytes + shared_overhead);
   const int resident = device.multiprocessors * std::clamp(fitting, 1, shape.most_blocks_per_sm());
   const int team_size = team_size_of(problem.kv_heads, resident);
-  const auto setup_steps = static_cast<int>(ceil_div(setup_bytes, stage_bytes));
-  crew = {resident / team_size, team_size, shape.key_rows(), std::min(setup_steps, 4)};
+  crew = {resident / team_size, team_size, shape.key_rows(), setup_steps};
+  if (is_even) crew = Division(problem, crew, most_queries).aligned_crew();
 
+  seam_blocks = static_cast<int>(std::clamp<int64_t>(rows / narrow_rows, 1, 4));
+  if (has_fixed_cuts) seam_blocks = std::clamp(resident / kv_heads, seam_blocks, 16);
+  if (crew.takes_whole_jobs) seam_blocks = 0;
+
+  scales_in_words = std::ranges::all_of(sides, [](const Side& side) {
+    return side.storage.has_groups && is_in_words(side.storage.scales, 2, side.groups, 4);
+  });
   const int out_bytes = size_of(problem.out_dtype);
   out_in_fours = is_in_words(problem.out, out_bytes, problem.value_dim, 4 * out_bytes);
   if (const PageTable& table = problem.page_table) {

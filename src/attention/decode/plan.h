@@ -13,7 +13,11 @@ namespace treadle::attention::decode {
 
 inline constexpr int warps = 4;
 inline constexpr int threads = 32 * warps;
-inline constexpr int stages = 3;
+inline constexpr int step_keys = 16;  // that a warp takes at once
+inline constexpr int narrow_rows = 8;
+inline constexpr int wide_stages = 3;
+inline constexpr uint32_t largest_stage_bytes = 32 << 10;
+inline constexpr int shared_overhead = 2 << 10;  // the system's, and a block's own variables
 
 // Up to this many keys, the second launch costs more than splitting them gains.
 inline constexpr int few_keys = 128;
@@ -27,6 +31,11 @@ struct Shape {
   TREADLE_HOST_DEVICE constexpr int groups() const { return head_dim / cache_group; }
   TREADLE_HOST_DEVICE constexpr int most_blocks_per_sm() const { return head_dim <= 128 ? 3 : 2; }
 
+  // A narrow strip's warp reads only the rows that it has copied.
+  TREADLE_HOST_DEVICE constexpr bool has_narrow_strips() const {
+    return key_rows() == warps * step_keys;
+  }
+
   // The floats between the rows of results that warps exchange, with a spare chunk against bank
   // conflicts. It holds the row's maximum and sum.
   TREADLE_HOST_DEVICE constexpr int result_pitch() const { return head_dim + 4; }
@@ -39,6 +48,29 @@ TREADLE_HOST_DEVICE constexpr int bits_of(Encoding encoding) {
   return encoding == Encoding::int4 ? 4 : 8;
 }
 
+// Smaller stages pass sooner, so more must be in flight.
+TREADLE_HOST_DEVICE constexpr int narrow_stages(Encoding encoding) {
+  return bits_of(encoding) == 16 ? 3 : bits_of(encoding) == 8 ? 4 : 6;
+}
+
+// Where a tile's keys (0) and values (1) lie in a stage of shared memory.
+struct StageLayout {
+  TREADLE_HOST_DEVICE static constexpr StageLayout of(Shape shape, Encoding keys, Encoding values) {
+    StageLayout layout;
+    for (int side = 0; side < 2; ++side) {
+      const int bits = bits_of(side == 0 ? keys : values);
+      layout.codes[side] = layout.bytes;
+      layout.scales[side] = layout.bytes + shape.key_rows() * shape.head_dim * bits / 8;
+      layout.bytes = layout.scales[side] + (bits < 16 ? 2 * shape.key_rows() * shape.groups() : 0);
+    }
+    return layout;
+  }
+
+  std::array<uint32_t, 2> codes{};
+  std::array<uint32_t, 2> scales{};
+  uint32_t bytes = 0;
+};
+
 // The keys or the values.
 struct Side {
   View bytes;  // with strides in bytes
@@ -46,26 +78,27 @@ struct Side {
   Encoding encoding = Encoding::float16;
   int chunks = 0;  // of 16 bytes, in a row
   int groups = 0;
-  bool scales_in_words = false;  // aligned pairs, which can be copied asynchronously
-  uint32_t tile_offset = 0;      // in a stage of shared memory
-  uint32_t scale_offset = 0;
 };
 
 // How a call is laid out on a GPU.
 struct Plan {
-  Plan(const Problem& problem, const Device& device, Shape shape);
+  Plan(const Problem& problem, const Device& device, Shape shape, int most_queries);
 
   std::array<Side, 2> sides;
-  uint32_t stage_bytes = 0;
+  StageLayout stage;
+  bool has_options;  // that act on scores
+  bool is_plain;     // has none, and one encoding
   uint32_t shared_bytes = 0;
   Crew crew;
-  bool out_in_fours = false;  // four channels of `out` can be stored at once
+  int seam_blocks = 1;           // of the merging kernel, for each seam; 0 if it is not needed
+  bool scales_in_words = false;  // aligned pairs on both sides, which can be copied asynchronously
+  bool out_in_fours = false;     // four channels of `out` can be stored at once
 
   // How a step moves a key through the page table. Without one, a sequence is one endless page.
-  int page_size = std::numeric_limits<int>::max();
+  unsigned page_size = std::numeric_limits<int>::max();
   unsigned pages = std::numeric_limits<unsigned>::max();
-  int step_entries = 0;
-  int step_rows = 0;
+  unsigned step_entries = 0;
+  unsigned step_rows = 0;
 };
 
 // The workspace: a seam for each block, then the rows of parts, each `value_dim` sums followed by a

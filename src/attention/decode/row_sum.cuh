@@ -1,11 +1,12 @@
-// One row's attention over some of its keys, held by a few neighbouring lanes, to which more can be
-// added.
+// A few channels of one row's attention over some of its keys, to which more keys can be added.
 #pragma once
 
+#include <array>
 #include <cfloat>
 #include <numbers>
 
 #include "attention/decode/arguments.cuh"
+#include "attention/decode/codes.cuh"
 #include "attention/softmax.cuh"
 #include "cuda/convert.cuh"
 
@@ -13,56 +14,67 @@ namespace treadle::attention::decode {
 
 // In memory, `width` weighted sums of values are followed by the scores' maximum and the sum of
 // weights. They stay apart because an lse loses the sum where scores are huge.
-template <int head_dim>
 class RowSum {
  public:
-  // A block holds `per_block` rows at once, of which this lane's has the `index`.
-  static constexpr int lanes = head_dim / 8;
-  static constexpr int per_block = threads / lanes;
-  __device__ __forceinline__ static int index() { return threadIdx.x / lanes; }
+  static constexpr int held = 4;  // channels
+  static constexpr int parts_at_once = 4;
 
-  __device__ explicit RowSum(const Arguments& arguments) : arguments_(arguments) {}
+  __device__ RowSum(const Arguments& arguments, int first_channel)
+      : arguments_(arguments), channel_(first_channel) {}
 
-  // Adds up to `most` of `count` parts that lie `stride` apart. No load waits for another.
-  template <int most>
+  // Adds the first few of `count` parts that lie `stride` apart. No load waits for another.
   __device__ __forceinline__ void add(const float* parts, int64_t stride, int count, int width) {
-    float2 totals[most];
-    Eight values[most];
+    float2 totals[parts_at_once];
+    Values values[parts_at_once];
     float maximum = maximum_;
 #pragma unroll
-    for (int i = 0; i < most; ++i, parts += stride) {
+    for (int i = 0; i < parts_at_once; ++i, parts += stride) {
       totals[i] = i < count ? *reinterpret_cast<const float2*>(parts + width) : float2{-FLT_MAX, 0};
       values[i] = {};
-      if (i < count && channel() < width)
-        values[i] = *reinterpret_cast<const Eight*>(parts + channel());
+      if (i < count && channel_ < width) {
+        values[i] = *reinterpret_cast<const Values*>(parts + channel_);
+      }
       maximum = fmaxf(maximum, totals[i].x);
     }
-
-    const float correction = fast_exp2((maximum_ - maximum) * arguments_.softmax_scale);
-    maximum_ = maximum;
-    sum_ *= correction;
-    for (float& value : values_.at) value *= correction;
+    raise_to(maximum);
 #pragma unroll
-    for (int i = 0; i < most; ++i) {
-      const float weight = fast_exp2((totals[i].x - maximum) * arguments_.softmax_scale);
+    for (int i = 0; i < parts_at_once; ++i) {
+      const float weight = weight_of(totals[i].x);
       sum_ = fmaf(totals[i].y, weight, sum_);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) values_.at[j] = fmaf(values[i].at[j], weight, values_.at[j]);
+      for (int j = 0; j < held; ++j) values_[j] = fmaf(values[i][j], weight, values_[j]);
     }
   }
 
+  // Adds up the lanes that lie a multiple of `distance` apart, which is a power of two.
+  __device__ __forceinline__ void add_lanes(int distance) {
+#pragma unroll 1
+    for (; distance < cuda::warp_size; distance *= 2) {
+      raise_to(fmaxf(maximum_, __shfl_xor_sync(cuda::all_lanes, maximum_, distance)));
+      sum_ += __shfl_xor_sync(cuda::all_lanes, sum_, distance);
+#pragma unroll
+      for (float& value : values_) value += __shfl_xor_sync(cuda::all_lanes, value, distance);
+    }
+  }
+
+  // Undoes what a quantized cache did to the values. For a whole warp, with channels in order.
+  __device__ __forceinline__ void restore(const Quantization& storage) {
+    if (storage.rotated) rotate_group(values_);
+    const float scale = tensor_scale(storage);
+#pragma unroll
+    for (float& value : values_) value *= scale;
+  }
+
   __device__ __forceinline__ void store_part(float* part, int width) const {
-    if (channel() == 0) *reinterpret_cast<float2*>(part + width) = {maximum_, sum_};
-    if (channel() < width) *reinterpret_cast<Eight*>(part + channel()) = values_;
+    if (channel_ == 0) *reinterpret_cast<float2*>(part + width) = {maximum_, sum_};
+    if (channel_ < width) *reinterpret_cast<Values*>(part + channel_) = values_;
   }
 
   // As the final result of the `index`th of `rows`.
   __device__ __forceinline__ void store_result(const GroupRows& rows, int index) const {
-    const unsigned group_size = arguments_.division.group_size();
-    const unsigned row = rows.first + index;
-    const int head = rows.kv_head * group_size + row % group_size;
-    store_result(rows.batch, rows.first_query_row + row / group_size, head,
-                 arguments_.problem().sink(rows.batch, head));
+    const Place place = arguments_.division.place(rows, index);
+    store_result(rows.batch, rows.first_query_row + place.query, place.head,
+                 arguments_.problem().sink(rows.batch, place.head));
   }
 
   // With nothing added and no sink, this is a row of padding.
@@ -70,39 +82,46 @@ class RowSum {
     const Problem& problem = arguments_.problem();
     const RowTotal total(maximum_ * (arguments_.softmax_scale * std::numbers::ln2_v<float>), sum_,
                          sink);
-    if (channel() == 0 && problem.lse.data != nullptr) {
+    if (channel_ == 0 && problem.lse.data != nullptr) {
       *problem.lse.at<float>(batch, row, head) = total.lse;
     }
-    if (channel() >= problem.value_dim) return;
+    if (channel_ >= problem.value_dim) return;
 
-    Eight results = values_;
-    for (float& result : results.at) result *= total.factor * problem.scores.dropout.factor;
+    Values results = values_;
+    for (float& result : results) result *= total.factor * problem.scores.dropout.factor;
     auto* const out = static_cast<std::byte*>(problem.out.data);
     const int64_t stride = problem.out.channel_stride;
-    const int64_t first = problem.out.index(batch, row, head) + channel() * stride;
+    const int64_t first = problem.out.index(batch, row, head) + channel_ * stride;
     if (arguments_.plan.out_in_fours) {
-      cuda::write_floats<4>(problem.out_dtype, out, first, results.at);
-      cuda::write_floats<4>(problem.out_dtype, out, first + 4, results.at + 4);
-      return;
+      return cuda::write_floats<held>(problem.out_dtype, out, first, results.data());
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      cuda::write_floats<1>(problem.out_dtype, out, first + i * stride, results.at + i);
+    for (int i = 0; i < held; ++i) {
+      cuda::write_floats<1>(problem.out_dtype, out, first + i * stride, &results[i]);
     }
   }
 
  private:
-  struct alignas(16) Eight {
-    float at[8];
-  };
+  struct alignas(16) Values : std::array<float, held> {};
 
-  // The first of this lane's eight.
-  __device__ __forceinline__ static int channel() { return threadIdx.x % lanes * 8; }
+  __device__ __forceinline__ float weight_of(float maximum) const {
+    return fast_exp2((maximum - maximum_) * arguments_.softmax_scale);
+  }
+
+  __device__ __forceinline__ void raise_to(float maximum) {
+    const float before = maximum_;
+    maximum_ = maximum;
+    const float correction = weight_of(before);
+    sum_ *= correction;
+#pragma unroll
+    for (float& value : values_) value *= correction;
+  }
 
   const Arguments& arguments_;
+  const int channel_;
   float maximum_ = -FLT_MAX;
   float sum_ = 0;
-  Eight values_{};
+  Values values_{};
 };
 
 }  // namespace treadle::attention::decode

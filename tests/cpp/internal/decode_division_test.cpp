@@ -91,7 +91,8 @@ std::map<Row, std::vector<int>> keys_of_results(const Division& division) {
     }
   }
   for (const Seam& seam : walk.seams) {
-    for (int index = 0; seam.parts > 1 && index < seam.rows.count; ++index) {
+    for (int index = seam.sharer; seam.parts > 1 && index < seam.rows.count;
+         index += seam.sharers) {
       std::vector<int> keys;
       for (int64_t part = 0; part < seam.parts; ++part) {
         const auto& [row, own] = parts.at(seam.first + part * seam.rows.count + index);
@@ -145,6 +146,27 @@ TEST(DecodingDivision, EveryRowGetsEachOfItsKeysOnce) {
     const Division division(batch.problem(), crew, most_queries);
     ASSERT_EQ(keys_of_results(division), visible_keys(batch.problem(), most_queries))
         << "trial " << trial;
+  }
+}
+
+TEST(DecodingDivision, AlignedCrewsCoverEvenBatches) {
+  for (const int sequences : {1, 2, 3, 7, 16, 33}) {
+    for (const int keys : {0, 1, 9, 64, 299}) {
+      for (const int teams : {1, 4, 16, 33}) {
+        const Problem problem{.queries = {.rows = keys == 9 ? 40 : 1},
+                              .keys = {.rows = keys},
+                              .batch = sequences,
+                              .heads = 8,
+                              .kv_heads = 2};
+        const Crew crew = Division(problem, {teams, 2, key_rows, 4}, max_count).aligned_crew();
+        const Division division(problem, crew, max_count);
+        ASSERT_LE(crew.teams, teams);
+        ASSERT_EQ(keys_of_results(division), visible_keys(problem, max_count));
+        for (const Segment& segment : Walk(division).segments) {
+          ASSERT_TRUE(segment.part < 0 || !crew.takes_whole_jobs);
+        }
+      }
+    }
   }
 }
 
