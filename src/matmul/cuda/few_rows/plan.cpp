@@ -1,0 +1,73 @@
+#include "matmul/cuda/few_rows/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+namespace treadle::matmul::streaming {
+namespace {
+
+constexpr int chunk_bytes = 16;
+constexpr int64_t size_limit = int64_t{1} << 30;
+
+// Whether every row of every product's matrix is dense, and starts on a whole chunk.
+bool is_in_chunks(const Matrix& matrix, int64_t rows, const Batch& batch,
+                  int64_t Offsets::*operand) {
+  const int64_t chunk = chunk_bytes / size_of(matrix.dtype);
+  const auto keeps_alignment = [&](const Axis& axis) { return axis.stride.*operand % chunk == 0; };
+  return matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % chunk_bytes == 0 &&
+         (rows == 1 || matrix.row_stride % chunk == 0) &&
+         std::ranges::all_of(batch.axes, keeps_alignment);
+}
+
+Problem oriented(const Problem& problem) {
+  const Product& product = problem.first;
+  const bool is_better =
+      product.is_mixed() ? product.b.dtype == DType::float32 : product.columns < product.rows;
+  return is_better && !product.is_gated ? problem.transposed() : problem;
+}
+
+}  // namespace
+
+Plan::Plan(const Problem& given) : problem(oriented(given)) {
+  const int64_t steps = std::clamp<int64_t>(problem.first.depth / step_depth, 1, warps);
+  log_splits = static_cast<int>(std::bit_width(static_cast<unsigned>(steps))) - 1;
+  const int tiles = tiles_of(size_of(problem.first.a.dtype), groups());
+  log_warp_columns =
+      std::countr_zero(static_cast<unsigned>(tiles * tile_lines / problem.first.projections()));
+  product_blocks = ceil_div(problem.first.columns, 1 << log_block_columns());
+}
+
+const char* refuse(const Problem& problem, const Device& device) {
+  if (device.code_version < 80) return "needs code for sm_80 or later";
+  const Plan plan(problem);
+  const Product& product = plan.problem.first;
+  const Batch& batch = plan.problem.batch;
+  if (product.rows > most_rows || product.b.dtype == DType::float32) {
+    return "needs one operand of up to 16 rows or columns, and the other in 16 bits";
+  }
+  const auto holds_weights = [&](const Matrix& matrix) {
+    return is_in_chunks(matrix.transposed(), product.columns, batch, &Offsets::b);
+  };
+  if (product.depth % (chunk_bytes / 2) != 0 ||
+      !is_in_chunks(product.a, product.rows, batch, &Offsets::a) || !holds_weights(product.b) ||
+      (product.is_gated && !holds_weights(product.up))) {
+    return "needs operands that are dense along K, in whole, aligned 16-byte chunks";
+  }
+  if (product.depth > size_limit || plan.blocks() > size_limit) {
+    return "needs a K, and a number of tiles, of up to 2^30";
+  }
+  return nullptr;
+}
+
+bool suits(const Problem& problem, const Device& device) {
+  const Plan plan(problem);
+  if (device.refuse(Target::sm90) == nullptr && !problem.first.is_mixed()) {
+    return plan.groups() == 1 && plan.blocks() > device.multiprocessors;  // or `sm90_thin` wins
+  }
+  // No block shares its depth with another, so a few long columns would leave the GPU idle.
+  constexpr int short_depth = 8 * warps * step_depth;
+  return problem.first.depth <= short_depth || 2 * plan.blocks() >= device.multiprocessors;
+}
+
+}  // namespace treadle::matmul::streaming
