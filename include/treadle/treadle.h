@@ -321,6 +321,27 @@ TREADLE_API treadle_status treadle_merge_attention(treadle_context* context,
                                                    const treadle_merge_attention_args* args,
                                                    const treadle_launch* launch);
 
+/* The gradients of every part. `forward`'s `kernel`, `out` and `lse` are ignored. A row of a part
+ * whose lse is -inf is not read, and gets gradients of 0. */
+typedef struct treadle_merge_attention_backward_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_merge_attention_args* forward;
+  const treadle_tensor* d_out;  /* with a part's shape, of any float dtype */
+  const treadle_tensor* d_lse;  /* optional: float32 [B, H, Sq] */
+  const treadle_tensor* d_outs; /* an array of `count`: each as its part of `outs` */
+  const treadle_tensor* d_lses; /* an array of `count`: each as its part of `lses` */
+} treadle_merge_attention_backward_args;
+
+TREADLE_API void treadle_merge_attention_backward_args_init(
+    treadle_merge_attention_backward_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_merge_attention_backward_plan(
+    treadle_context* context, const treadle_merge_attention_backward_args* args,
+    treadle_plan* plan);
+TREADLE_API treadle_status treadle_merge_attention_backward(
+    treadle_context* context, const treadle_merge_attention_backward_args* args,
+    const treadle_launch* launch);
+
 /* ---- Rotary embedding ------------------------------------------------------------------------ */
 
 /* Turns pairs of channels: (a, b) becomes (a cos - b sin, a sin + b cos). Pair p is channels p and
@@ -342,6 +363,24 @@ TREADLE_API treadle_status treadle_rope_plan(treadle_context* context,
                                              const treadle_rope_args* args, treadle_plan* plan);
 TREADLE_API treadle_status treadle_rope(treadle_context* context, const treadle_rope_args* args,
                                         const treadle_launch* launch);
+
+/* x's gradient, which is d_out turned back. `forward`'s `kernel`, `x` and `out` are ignored. */
+typedef struct treadle_rope_backward_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_rope_args* forward;
+  const treadle_tensor* d_out; /* [B, S, H, D] or [S, H, D] */
+  const treadle_tensor* dx;    /* as d_out, and may be d_out itself */
+} treadle_rope_backward_args;
+
+TREADLE_API void treadle_rope_backward_args_init(treadle_rope_backward_args* args,
+                                                 size_t struct_size);
+TREADLE_API treadle_status treadle_rope_backward_plan(treadle_context* context,
+                                                      const treadle_rope_backward_args* args,
+                                                      treadle_plan* plan);
+TREADLE_API treadle_status treadle_rope_backward(treadle_context* context,
+                                                 const treadle_rope_backward_args* args,
+                                                 const treadle_launch* launch);
 
 /* ---- Appending to a cache ------------------------------------------------------------------- */
 
@@ -485,6 +524,27 @@ TREADLE_API treadle_status treadle_rms_norm(treadle_context* context,
                                             const treadle_rms_norm_args* args,
                                             const treadle_launch* launch);
 
+/* The gradients of the weight and of what was normalised. That is `forward`'s `residual` as the
+ * forward call left it, whose gradient is that of both terms of the sum, or else its `x`. The other
+ * of the two is ignored, as are its `kernel` and `out`. The results repeat bit for bit. */
+typedef struct treadle_rms_norm_backward_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_rms_norm_args* forward;
+  const treadle_tensor* d_out;      /* as the forward call's `out` */
+  const treadle_tensor* d_residual; /* optional: as dx, to which it is added */
+  const treadle_tensor* dx;         /* as what was normalised */
+  const treadle_tensor* d_weight;   /* optional: float32 [N] */
+} treadle_rms_norm_backward_args;
+
+TREADLE_API void treadle_rms_norm_backward_args_init(treadle_rms_norm_backward_args* args,
+                                                     size_t struct_size);
+TREADLE_API treadle_status treadle_rms_norm_backward_plan(
+    treadle_context* context, const treadle_rms_norm_backward_args* args, treadle_plan* plan);
+TREADLE_API treadle_status treadle_rms_norm_backward(treadle_context* context,
+                                                     const treadle_rms_norm_backward_args* args,
+                                                     const treadle_launch* launch);
+
 /* ---- Hadamard ------------------------------------------------------------------------------- */
 
 /* For each run of `block` elements along the last axis, out = post * (scale / sqrt(block)) *
@@ -580,6 +640,24 @@ TREADLE_API treadle_status treadle_glu_plan(treadle_context* context, const trea
 TREADLE_API treadle_status treadle_glu(treadle_context* context, const treadle_glu_args* args,
                                        const treadle_launch* launch);
 
+/* x's gradient. `forward`'s `kernel` and `out` are ignored. */
+typedef struct treadle_glu_backward_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_glu_args* forward;
+  const treadle_tensor* d_out; /* as the forward call's `out` */
+  const treadle_tensor* dx;    /* as x */
+} treadle_glu_backward_args;
+
+TREADLE_API void treadle_glu_backward_args_init(treadle_glu_backward_args* args,
+                                                size_t struct_size);
+TREADLE_API treadle_status treadle_glu_backward_plan(treadle_context* context,
+                                                     const treadle_glu_backward_args* args,
+                                                     treadle_plan* plan);
+TREADLE_API treadle_status treadle_glu_backward(treadle_context* context,
+                                                const treadle_glu_backward_args* args,
+                                                const treadle_launch* launch);
+
 /* out = activation(gate) * value, all of one shape. */
 typedef struct treadle_gated_args {
   size_t struct_size;
@@ -598,6 +676,26 @@ TREADLE_API treadle_status treadle_gated_plan(treadle_context* context,
                                               const treadle_gated_args* args, treadle_plan* plan);
 TREADLE_API treadle_status treadle_gated(treadle_context* context, const treadle_gated_args* args,
                                          const treadle_launch* launch);
+
+/* The gradients of the gate and the value. `forward`'s `kernel` and `out` are ignored. Without its
+ * `value` this is the gradient of activation(gate) alone, for any activation but swiglu_oai. */
+typedef struct treadle_gated_backward_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_gated_args* forward;
+  const treadle_tensor* d_out;   /* as gate */
+  const treadle_tensor* d_gate;  /* as gate */
+  const treadle_tensor* d_value; /* as gate; given exactly if `value` is */
+} treadle_gated_backward_args;
+
+TREADLE_API void treadle_gated_backward_args_init(treadle_gated_backward_args* args,
+                                                  size_t struct_size);
+TREADLE_API treadle_status treadle_gated_backward_plan(treadle_context* context,
+                                                       const treadle_gated_backward_args* args,
+                                                       treadle_plan* plan);
+TREADLE_API treadle_status treadle_gated_backward(treadle_context* context,
+                                                  const treadle_gated_backward_args* args,
+                                                  const treadle_launch* launch);
 
 /* NOLINTEND(modernize-*) */
 
