@@ -22,6 +22,7 @@ from treadle import cli, reference
 from treadle.bench import (
     chart,
     command,
+    gradients,
     machines,
     products,
     rowwise,
@@ -246,6 +247,28 @@ def test_serving_cases_are_checked_and_raced(machine, workload):
     if type(workload) is serving.Paged:
         assert workload.error(inputs, options, workload.peers(machine, inputs)["dense"]()) <= 1
     assert workload.error(inputs, options, result) > 1
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [*map(gradients.Backward, SMALL_WORKLOADS[:3]), gradients.Deterministic(SMALL_WORKLOADS[0])],
+    ids=lambda workload: workload.label(),
+)
+def test_backward_cases_are_checked_and_their_peers_give_the_same_gradients(machine, workload):
+    case = Case(f"{'gpu' if machine.device == 'cuda' else 'cpu'}-backward", workload, "float16")
+    (row,) = Runner(machine, Setting(machines.cpu_threads())).run(case)
+    assert (row.failure, row.peer_failures) == (None, {})
+    assert row.is_sound
+
+    inputs, options = workload.inputs(machine, "float16"), workload.options(machine, "float16")
+    result = treadle.attention_backward(*inputs, **options)
+    for name, call in workload.peers(machine, inputs).items():
+        for pair in zip(call(), result, strict=True):
+            np.testing.assert_allclose(*map(reference.to_numpy, pair), 0.01, 0.01, err_msg=name)
+    for spoiled in range(3):
+        wrong = [machine.clone(x) for x in result]
+        wrong[spoiled][(-1,) * inputs[0].ndim] += 100
+        assert workload.error(inputs, options, wrong) > 1
 
 
 def test_decoding_counts_only_the_keys_that_it_reads():

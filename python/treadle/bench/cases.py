@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.bench import serving
+from treadle.bench.gradients import Backward, Deterministic
 from treadle.bench.products import GatedLinear, GroupedScores, GroupedValues, Linear, MixedLinear
 from treadle.bench.rowwise import Glu, Hadamard, QuantizedHadamard, RmsNorm
 from treadle.bench.variants import Biased, BlockSparse, Dropped, Softcapped, Windowed
@@ -25,6 +26,8 @@ GROUPS = {
     "gpu-flex": "block-sparse, windowed and softcapped attention",
     "gpu-scores": "attention with a dense bias, and with dropout",
     "gpu-call": "the host's time for a tiny eager call",
+    "gpu-backward": "attention's backward pass over 16,384 tokens of 2,048 hidden units",
+    "gpu-backward-sm80": "attention's backward pass by the kernels for Ampere and Ada",
     "gpu-decode": "decoding with 32 query heads on 8 KV heads of 128",
     "gpu-paged": "shuffled pages, batch invariance and mixed batches, against Treadle without them",
     "gpu-quantized": "rotated 8- and 4-bit caches, against Treadle's own in bfloat16",
@@ -37,6 +40,7 @@ GROUPS = {
     "gpu-mixed": "linear layers with float16 weights and float32 activations",
     "gpu-gated-linear": "SwiGLU's two projections and its gate",
     "cpu-attention": "attention",
+    "cpu-backward": "attention's backward pass",
     "cpu-decode": "decoding with 32 query heads on 8 KV heads of 128",
     "cpu-scaling": "attention on more and more threads",
     "cpu-call": "the time of a tiny call",
@@ -89,8 +93,8 @@ def _packed_batches() -> Iterator[PackedAttention]:
     yield PackedAttention(tuple(sentences.tolist()), heads=12, head_dim=32)
 
 
-def _grid(*head_dims: int) -> Iterator[Attention]:
-    for head_dim, causal, tokens in product(head_dims, (False, True), (1024, 4096, 16384)):
+def _grid(*head_dims: int, lengths: tuple[int, ...] = (1024, 4096, 16384)) -> Iterator[Attention]:
+    for head_dim, causal, tokens in product(head_dims, (False, True), lengths):
         yield Attention(16384 // tokens, tokens, 2048 // head_dim, head_dim, causal)
 
 
@@ -129,6 +133,22 @@ def _gpu_attention() -> Iterator[Case]:
     yield Case("gpu-scores", Biased(2, 8192, 16, 128))
     yield Case("gpu-scores", Dropped(4, 4096, 16, 128))
     yield Case("gpu-call", _TINY)
+
+
+def _gpu_backward() -> Iterator[Case]:
+    cells = list(_grid(64, 128, lengths=(1024, 8192)))
+    for cell in cells:
+        yield Case("gpu-backward", Backward(cell), peer="cuDNN", series="head sizes 64 and 128")
+    for cell in cells:
+        grouped = replace(cell, kv_heads=cell.heads // 4)
+        yield Case("gpu-backward", Backward(grouped), peer="cuDNN", series="grouped heads")
+    for cell in cells:
+        yield Case("gpu-backward", Deterministic(cell), series="deterministic")
+    for cell in _grid(256, lengths=(4096,)):
+        yield Case("gpu-backward", Backward(cell), series="head size 256")
+    yield Case("gpu-backward", Backward(next(_packed_batches())), series="packed")
+    for cell in cells:
+        yield Case("gpu-backward-sm80", Backward(cell), kernels="sm80_d[0-9]*", peer="FA2")
 
 
 def _ragged_lengths(space: Callable[..., Any], count: int) -> tuple[int, ...]:
@@ -216,6 +236,10 @@ def _cpu(threads: int) -> Iterator[Case]:
         workload = Attention(1, tokens, 8, head_dim, causal, heads_first=True)
         yield Case("cpu-attention", workload, dtype, quick=tokens == 1024 and dtype != "bfloat16")
 
+    for tokens, (head_dim, causal) in product((1024, 4096), ((64, False), (128, True))):
+        workload = Attention(1, tokens, 8, head_dim, causal, heads_first=True)
+        yield Case("cpu-backward", Backward(workload), "float32")
+
     yield Case("cpu-decode", serving.Decoding((16384,)))
 
     for count in sorted({min(count, threads) for count in (1, 2, 4, 8, 16)}):
@@ -252,5 +276,12 @@ def all_cases(threads: int, isa: str | None = None) -> list[Case]:
         for case in cpu
         if case.group == "cpu-attention" and isa == "avx512"
     ]
-    gpu = _gpu_attention, _gpu_serving, _gpu_hadamard, _gpu_gates_and_norms, _gpu_products
+    gpu = (
+        _gpu_attention,
+        _gpu_backward,
+        _gpu_serving,
+        _gpu_hadamard,
+        _gpu_gates_and_norms,
+        _gpu_products,
+    )
     return [*(case for cases in gpu for case in cases()), *cpu, *narrower]
