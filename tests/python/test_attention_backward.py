@@ -138,12 +138,21 @@ def test_every_option_at_once(device, head_dim, value_dim):
     check(device, q, k, v, **options)
 
 
+@each_device
+@each_shape([(700, 700, 64, "bfloat16"), (200, 700, 128, "float16")])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_few_heads_with_many_key_tiles(device, shape, deterministic):
+    check(device, *inputs(*shape), deterministic=deterministic)
+    dropped = {"window": (300, 0), "dropout": 0.25, "seed": 5}
+    check(device, *inputs(*shape, kv_heads=1), deterministic=deterministic, **dropped)
+
+
 @on_gpu
 @each_shape([(600, 640, 64, "float16"), (640, 600, 128, "bfloat16")])
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (150, 0)}], ids=str)
 def test_more_tiles_than_multiprocessors(device, shape, deterministic, options):
-    arrays = inputs(*shape, batch=3, heads=16, kv_heads=4 if options else 16)
+    arrays = inputs(*shape, batch=3, heads=20, kv_heads=10 if options else 20)
     check(device, *arrays, deterministic=deterministic, **options)
 
 
