@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(threads, Shape{head_dim}.most_blocks_per_sm())
   cuda::allow_next_kernel();
 
   // Without lengths to read, a block can plan and prefetch while the kernel before it still runs.
-  const bool is_early = !arguments.problem().has_lengths();
+  bool is_early = !arguments.problem().has_lengths();
   if (threadIdx.x == 0) agenda.seam = {};
   if (!is_early) {
     cuda::wait_for_previous_kernel();
@@ -199,22 +199,20 @@ __global__ void __launch_bounds__(threads, Shape{head_dim}.most_blocks_per_sm())
   } else if (threadIdx.x == 0) {
     agenda.stretch = even_stretch(arguments.division);
   }
-  for (bool is_first = true;; is_first = false) {
+  for (;; is_early = false) {
     if (threadIdx.x == 0) {
       agenda.has_segment = agenda.stretch.next(arguments.division, agenda.segment, agenda.seam);
     }
     __syncthreads();
     const bool has_segment = cuda::uniform(agenda.has_segment) != 0;
-    const bool is_last = cuda::uniform(agenda.stretch.at >= agenda.stretch.end) != 0;
-    if (is_first) {
-      if (is_early && has_segment) prefetch(arguments.plan, agenda.segment);
-      cuda::wait_for_previous_kernel();
-      if (threadIdx.x == 0) arguments.parts.seams[blockIdx.x] = agenda.seam;
-    }
-    if (has_segment) attend<head_dim>(arguments, agenda.segment, memory);
-    if (is_last) break;
+    if (is_early && has_segment) prefetch(arguments.plan, agenda.segment);
+    cuda::wait_for_previous_kernel();
+    if (!has_segment) break;
+    attend<head_dim>(arguments, agenda.segment, memory);
+    if (cuda::uniform(agenda.stretch.at >= agenda.stretch.end) != 0) break;
     __syncthreads();
   }
+  if (threadIdx.x == 0) arguments.parts.seams[blockIdx.x] = agenda.seam;
 #endif
 }
 
