@@ -54,17 +54,20 @@ struct Activations {
     return weigh(x, logistic(x * (-slope * log2_e)));
   }
 
+  static constexpr float tanh_linear = 0.7978845608F;  // sqrt(2 / pi)
+  static constexpr float tanh_cubic = 0.044715F;       // relative to that
+
   // (1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel for negative z.
   TREADLE_HOST_DEVICE static Value gelu_tanh(Value x) {
-    constexpr float linear = -2 * 0.7978845608F * log2_e;  // sqrt(2 / pi)
-    constexpr float cubic = 0.044715F * linear;
+    constexpr float linear = -2 * tanh_linear * log2_e;
+    constexpr float cubic = tanh_cubic * linear;
     return weigh(x, logistic(x * Math::fma(x, x * cubic, linear)));
   }
 
   // The normal distribution's tail beyond |x| is exp(-x^2 / 2) times a polynomial in
   // t = 1 / (1 + 5 |x| / 16). This minimax fit has a relative error of 2.1e-7 until the tail
   // underflows, whereas 1 + erf(x) has lost every digit by x = -6.
-  TREADLE_HOST_DEVICE static Value gelu(Value x) {
+  TREADLE_HOST_DEVICE static Value normal_share(Value x) {
     const Value t = Math::inverse(1.0F + 0.3125F * Math::abs(x));
     Value fit = t * 0.0352588438F - 0.135502115F;
     fit = Math::fma(fit, t, 0.139816695F);
@@ -74,8 +77,10 @@ struct Activations {
     fit = Math::fma(fit, t, 0.124887754F);
     fit = Math::fma(fit, t, 0.124663414F);
     const Value tail = fit * t * Math::exp2(x * x * (-log2_e / 2));
-    return weigh(x, x < 0.0F ? tail : 1.0F - tail);
+    return x < 0.0F ? tail : 1.0F - tail;
   }
+
+  TREADLE_HOST_DEVICE static Value gelu(Value x) { return weigh(x, normal_share(x)); }
 
   template <Activation activation>
   TREADLE_HOST_DEVICE static Value gated(Value gate, Value value, const Gating& gating) {
