@@ -115,6 +115,10 @@ Call::Call(const char* operation, PyObject* kernel)
 
 // ---- Arrays ------------------------------------------------------------------------------------
 
+Call::Slot& Call::new_slot() {
+  return slot_count_ < max_arrays ? slots_[slot_count_++] : listed_slots_.emplace_front();
+}
+
 Call::Slot& Call::borrow_argument(Slot& slot, PyObject* array, const char* name, PyObject* method) {
   PyObject* framework = nullptr;
   try {
@@ -146,7 +150,7 @@ Call::Slot& Call::borrow_argument(Slot& slot, PyObject* array, const char* name,
 }
 
 const treadle_tensor* Call::input(PyObject* array, const char* name) {
-  return &borrow_argument(slots_.at(slot_count_++), array, name, names().read).array.tensor;
+  return &borrow_argument(new_slot(), array, name, names().read).array.tensor;
 }
 
 Cache Call::cache(PyObject* given, const char* name, Access access) {
@@ -178,7 +182,7 @@ std::vector<treadle_tensor> Call::inputs(PyObject* arrays, const char* name) {
 }
 
 const treadle_tensor* Call::written(PyObject* array, const char* name) {
-  Slot& slot = borrow_argument(slots_.at(slot_count_++), array, name, names().write);
+  Slot& slot = borrow_argument(new_slot(), array, name, names().write);
   if (slot.array.read_only) refuse(TREADLE_INVALID_VALUE, name, "is read-only");
   slot.written = array;
   return &slot.array.tensor;
@@ -190,7 +194,7 @@ Result Call::output(PyObject* given, const char* name, const Shape& shape, tread
     const Slot& slot = allocate(shape, dtype);
     return {&slot.array.tensor, slot.allocated.get()};
   }
-  treadle_tensor& tensor = slots_.at(slot_count_++).array.tensor;
+  treadle_tensor& tensor = new_slot().array.tensor;
   const Shape& kept = *planned_shapes_.emplace_back(std::make_unique<Shape>(shape));
   tensor = {.device = first_->device, .ndim = kept.rank(), .dtype = dtype, .shape = kept.data()};
   return {&tensor, nullptr};
@@ -209,7 +213,7 @@ Call::Slot& Call::allocate(const Shape& shape, treadle_dtype dtype) {
 
   const Object made = call_method(framework_, names().empty, first_array_, sizes.get(),
                                   strides.get(), name_of(dtype));
-  Slot& slot = slots_.at(slot_count_++);
+  Slot& slot = new_slot();
   slot.allocated = share(PyTuple_GetItem(made.get(), 0));
   slot.array = borrow(share(PyTuple_GetItem(made.get(), 1)));
   return slot;
@@ -226,11 +230,13 @@ void Call::add_workspace(treadle_launch& launch, size_t bytes) {
 
 // Makes what the call wrote visible to the frameworks.
 void Call::publish() const {
-  for (const Slot& slot : std::span(slots_).first(slot_count_)) {
+  const auto announce = [](const Slot& slot) {
     if (slot.written != nullptr) {
       call_method(framework_of(slot.written), names().written, slot.written);
     }
-  }
+  };
+  std::ranges::for_each(std::span(slots_).first(slot_count_), announce);
+  std::ranges::for_each(listed_slots_, announce);
   if (must_wait_) require_ok(without_gil([&] { return treadle_check(context_, stream_); }));
 }
 

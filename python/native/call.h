@@ -143,6 +143,7 @@ class Call {
     PyObject* written;  // the array, if it is the caller's and this call writes it
   };
 
+  Slot& new_slot();
   Slot& borrow_argument(Slot& slot, PyObject* array, const char* name, PyObject* method);
   Slot& allocate(const Shape& shape, treadle_dtype dtype);
   void add_workspace(treadle_launch& launch, size_t bytes);
@@ -164,7 +165,7 @@ class Call {
 
   std::array<Slot, max_arrays> slots_{};
   size_t slot_count_ = 0;
-  std::forward_list<Slot> listed_slots_;  // of `inputs`
+  std::forward_list<Slot> listed_slots_;  // of `inputs`, and those beyond `max_arrays`
   std::vector<std::unique_ptr<Shape>> planned_shapes_;
 };
 
