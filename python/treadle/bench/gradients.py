@@ -56,7 +56,8 @@ class Backward(Workload):
             return x[*batch, :, -x.shape[-2] // kv_heads :]
 
         lse = sampled(lse.swapaxes(-1, -2)[..., None])[..., 0].swapaxes(-1, -2)
-        expected = reference.attention_backward(*map(sampled, by_token), lse, **options)
+        arrays = [*map(sampled, by_token), lse]
+        expected = reference.attention_backward(*arrays, **options)
         return max(each.error(sampled(x)) for each, x in zip(expected, result, strict=True))
 
     def peers(self, machine: Machine, inputs: list[Array]) -> dict[str, Call]:
