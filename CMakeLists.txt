@@ -41,7 +41,7 @@ endfunction()
 
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
-foreach(folder core cpu cuda attention cache glu hadamard matmul merge norm rope)
+foreach(folder core cpu cuda attention cache glu hadamard matmul merge norm quantized rope)
   add_subdirectory(src/${folder})
 endforeach()
 

@@ -459,6 +459,37 @@ TREADLE_API treadle_status treadle_matmul_plan(treadle_context* context,
 TREADLE_API treadle_status treadle_matmul(treadle_context* context, const treadle_matmul_args* args,
                                           const treadle_launch* launch);
 
+enum { TREADLE_WEIGHT_GGUF = 1, TREADLE_WEIGHT_EXL3 = 2 };
+
+/* The numbers that GGUF files give their block types. */
+enum {
+  TREADLE_GGUF_Q4_0 = 2,
+  TREADLE_GGUF_Q5_0 = 6,
+  TREADLE_GGUF_Q8_0 = 8,
+  TREADLE_GGUF_Q4_K = 12,
+  TREADLE_GGUF_Q5_K = 13,
+  TREADLE_GGUF_Q6_K = 14
+};
+
+enum { TREADLE_CODEBOOK_3INST = 0, TREADLE_CODEBOOK_MCG = 1, TREADLE_CODEBOOK_MUL1 = 2 };
+
+/* A layer's [N, K] weight, as its file holds it. Zero it and set `struct_size`. EXL3 pads both
+ * sizes to multiples of 128, here Np and Kp. Only the first axis of `data` may have any stride: all
+ * else is dense. Its kernels are listed as those of the operation "quantized_linear". */
+typedef struct treadle_quantized_weight {
+  size_t struct_size;
+  int32_t format; /* TREADLE_WEIGHT_GGUF or TREADLE_WEIGHT_EXL3 */
+  int32_t type;   /* a TREADLE_GGUF constant, or for EXL3 a TREADLE_CODEBOOK one */
+  /* GGUF: uint8 [N, the bytes of a row's blocks]. EXL3: int16 [Kp / 16, Np / 16, 16 * bits]. */
+  const treadle_tensor* data;
+  const treadle_tensor* suh; /* EXL3: float16 [Kp] */
+  const treadle_tensor* svh; /* EXL3: float16 [Np] */
+  int64_t out_features;      /* N; 0 means all that `data` holds */
+  int64_t in_features;       /* K; likewise */
+  uint32_t multiplier;       /* of the codebooks mcg and mul1; 0 means their usual one */
+  uint32_t reserved;         /* zero */
+} treadle_quantized_weight;
+
 /* out = x @ weight^T + bias. */
 typedef struct treadle_linear_args {
   size_t struct_size;
@@ -469,6 +500,8 @@ typedef struct treadle_linear_args {
   const treadle_tensor* out;    /* [..., N] */
   int32_t precision;            /* default exact */
   int32_t reserved;             /* zero */
+
+  const treadle_quantized_weight* quantized_weight; /* in place of `weight` */
 } treadle_linear_args;
 
 TREADLE_API void treadle_linear_args_init(treadle_linear_args* args, size_t struct_size);
@@ -490,6 +523,10 @@ typedef struct treadle_gated_linear_args {
   int32_t precision;            /* default exact */
   double alpha;                 /* of swiglu_oai; default 1.702 */
   double limit;                 /* of swiglu_oai; default 7 */
+
+  /* In place of `w_gate` and `w_up`. They have one format, but may differ in type and bits. */
+  const treadle_quantized_weight* quantized_gate;
+  const treadle_quantized_weight* quantized_up;
 } treadle_gated_linear_args;
 
 TREADLE_API void treadle_gated_linear_args_init(treadle_gated_linear_args* args,
@@ -500,6 +537,24 @@ TREADLE_API treadle_status treadle_gated_linear_plan(treadle_context* context,
 TREADLE_API treadle_status treadle_gated_linear(treadle_context* context,
                                                 const treadle_gated_linear_args* args,
                                                 const treadle_launch* launch);
+
+/* out = the dense weight that gives the same layer. */
+typedef struct treadle_dequantize_args {
+  size_t struct_size;
+  const char* kernel;
+  const treadle_quantized_weight* weight;
+  const treadle_tensor* out; /* [N, K], of any float dtype */
+  int32_t rotated;  /* nonzero, for EXL3: out is [Np, Kp], and takes the trellis's own values */
+  int32_t reserved; /* zero */
+} treadle_dequantize_args;
+
+TREADLE_API void treadle_dequantize_args_init(treadle_dequantize_args* args, size_t struct_size);
+TREADLE_API treadle_status treadle_dequantize_plan(treadle_context* context,
+                                                   const treadle_dequantize_args* args,
+                                                   treadle_plan* plan);
+TREADLE_API treadle_status treadle_dequantize(treadle_context* context,
+                                              const treadle_dequantize_args* args,
+                                              const treadle_launch* launch);
 
 /* ---- RMS normalisation ---------------------------------------------------------------------- */
 

@@ -15,6 +15,7 @@
 #include "matmul/kernels.h"
 #include "merge/kernels.h"
 #include "norm/kernels.h"
+#include "quantized/kernels.h"
 #include "rope/kernels.h"
 #include "treadle/treadle.h"
 
@@ -39,6 +40,8 @@ void for_each_table(const Visitor& visit) {
   visit(Names{"hadamard", "hadamard_pair", "hadamard_quantize"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());
   visit(Names{"gated_linear"}, matmul::gated_kernels());
+  visit(Names{"quantized_linear"}, quantized::kernels());
+  visit(Names{"dequantize"}, quantized::dequantize::kernels());
   visit(Names{"merge_attention"}, merge::kernels());
   visit(Names{"rms_norm"}, norm::kernels());
   visit(Names{"rope"}, rope::kernels());

@@ -8,7 +8,8 @@
 
 namespace treadle {
 
-// float8 is e4m3 without infinities. Like int8, only a quantized cache has it.
+// float8 is e4m3 without infinities. Like int8, only a quantized cache has it. An EXL3 trellis
+// is int16.
 enum class DType : uint8_t {
   float16,
   bfloat16,
@@ -19,7 +20,8 @@ enum class DType : uint8_t {
   uint8,
   boolean,
   int8,
-  float8
+  float8,
+  int16
 };
 
 TREADLE_HOST_DEVICE constexpr bool is_float(DType dtype) { return dtype <= DType::float32; }
@@ -27,7 +29,8 @@ TREADLE_HOST_DEVICE constexpr bool is_float(DType dtype) { return dtype <= DType
 TREADLE_HOST_DEVICE constexpr int size_of(DType dtype) {
   if (dtype <= DType::bfloat16) return 2;
   if (dtype <= DType::int32) return 4;
-  return dtype <= DType::uint64 ? 8 : 1;
+  if (dtype <= DType::uint64) return 8;
+  return dtype == DType::int16 ? 2 : 1;
 }
 
 // One element of a floating-point array, for code that reads too few to be worth a template.

@@ -18,6 +18,9 @@ struct Operation {
   Problem (*validate)(const Args&, const TensorReader&);
   KernelTable<Problem> (*kernels)();
 
+  // Runs the chosen kernel, for an operation whose calls may take several runs. Optional.
+  void (*drive)(const Kernel<Problem>&, const Problem&, const Launch&) = nullptr;
+
   void init(Args* args, size_t struct_size) const noexcept {
     init_struct(args, struct_size, defaults);
   }
@@ -72,7 +75,8 @@ struct Operation {
               "the workspace is not aligned to ", workspace_alignment, " bytes");
 
       const DeviceScope scope(*context);
-      kernel.run(problem, Launch{*context, launch.stream, launch.workspace, offered});
+      const Launch where{*context, launch.stream, launch.workspace, offered};
+      drive != nullptr ? drive(kernel, problem, where) : kernel.run(problem, where);
     });
   }
 };

@@ -57,6 +57,7 @@ DType read_dtype(treadle_dtype dtype, const char* name) {
     if (dtype.code == TREADLE_UINT && dtype.bits == 8) return DType::uint8;
     if (dtype.code == TREADLE_BOOL && dtype.bits == 8) return DType::boolean;
     if (dtype.code == TREADLE_INT && dtype.bits == 8) return DType::int8;
+    if (dtype.code == TREADLE_INT && dtype.bits == 16) return DType::int16;
     if (dtype.code == TREADLE_FLOAT8_E4M3FN && dtype.bits == 8) return DType::float8;
   }
   fail(TREADLE_INVALID_DTYPE, name, " is ", name_of(dtype),
@@ -64,8 +65,8 @@ DType read_dtype(treadle_dtype dtype, const char* name) {
 }
 
 void append(std::string& message, DType dtype) {
-  constexpr std::array names{"float16", "bfloat16", "float32", "int32", "int64",
-                             "uint64",  "uint8",    "bool",    "int8",  "float8_e4m3fn"};
+  constexpr std::array names{"float16", "bfloat16", "float32", "int32",         "int64", "uint64",
+                             "uint8",   "bool",     "int8",    "float8_e4m3fn", "int16"};
   message += names.at(static_cast<size_t>(dtype));
 }
 

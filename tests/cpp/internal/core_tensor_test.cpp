@@ -87,7 +87,7 @@ TEST_F(TensorReading, RefusesSizesThatWouldOverflow) {
 
 TEST_F(TensorReading, NamesADtypeThatItRefuses) {
   for (const auto& [dtype, words] : {std::pair{treadle_dtype{TREADLE_FLOAT, 64, 1}, "is float64,"},
-                                     {{TREADLE_INT, 16, 1}, "is int16,"},
+                                     {{TREADLE_UINT, 16, 1}, "is uint16,"},
                                      {{TREADLE_BOOL, 32, 1}, "is bool,"},
                                      {{TREADLE_FLOAT, 32, 4}, "is float32 x 4,"},
                                      {{200, 8, 1}, "is type 200"}}) {

@@ -1,0 +1,1 @@
+treadle_sources(kernels.cpp)

@@ -1,0 +1,21 @@
+// The kernel table of `linear` and `gated_linear` on quantized weights, and that of `dequantize`.
+// Both formats, gated or not, meet the same table: a kernel refuses what it does not serve.
+#pragma once
+
+#include "core/kernel.h"
+#include "quantized/problem.h"
+
+namespace treadle::quantized {
+
+KernelTable<Problem> kernels();
+
+// Its rows in a CUDA build.
+
+namespace dequantize {
+
+KernelTable<Problem> kernels();
+
+// Its rows in a CUDA build.
+
+}  // namespace dequantize
+}  // namespace treadle::quantized
