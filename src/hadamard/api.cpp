@@ -55,11 +55,10 @@ bool is_power_of_two_times(int64_t order, int64_t block) {
 
 template <size_t order>
 constexpr Base built_in(const Signs<order>& signs, bool transpose) {
-  Base base{.order = order};
+  Base base{.order = order, .is_transposed = transpose};
   for (size_t row = 0; row < order; ++row) {
     for (size_t column = 0; column < order; ++column) {
-      const char sign = transpose ? signs[column][row] : signs[row][column];
-      if (sign == '-') base.negative[row] |= 1U << column;
+      if (is_negative(signs, transpose, row, column)) base.negative[row] |= 1U << column;
     }
   }
   return base;
@@ -77,6 +76,7 @@ Base callers_base(const Tensor& base, bool transpose) {
           max_order);
   return {.order = static_cast<int>(order),
           .is_callers = true,
+          .is_transposed = transpose,
           .dtype = base.dtype,
           .data = base.data,
           .stride = {base.stride[transpose ? 1 : 0], base.stride[transpose ? 0 : 1]}};

@@ -40,6 +40,7 @@ struct Part {
 struct Base {
   int order = 1;
   bool is_callers = false;
+  bool is_transposed = false;  // which `stride` and `negative` already allow for
 
   // The caller's matrix, which lies on the device.
   DType dtype = DType::float32;
@@ -57,11 +58,6 @@ struct Base {
   }
   TREADLE_HOST_DEVICE int64_t offset(int to, int from) const {
     return to * stride[0] + from * stride[1];
-  }
-
-  // Either, on the CPU.
-  float weight(int to, int from) const {
-    return is_callers ? read_float(data, dtype, offset(to, from)) : sign(to, from);
   }
 };
 

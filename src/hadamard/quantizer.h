@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <limits>
 
-#include "cache/quantizer.h"
 #include "core/dtype.h"
 
 namespace treadle::hadamard {
@@ -39,6 +38,20 @@ class Quantizer {
 // Floats around this one are 1 apart, so adding it leaves an int8 code in the sum's lowest byte.
 inline constexpr float integer_shifter = 0x1.8p23F;
 
-using cache::encode_e4m3;
+// The nearest e4m3 code, ties to even, of a value that is within its range. It need not saturate as
+// a cache's encoder does, so it is half as long, and has no choice that keeps loops from
+// vectorising.
+TREADLE_HOST_DEVICE uint32_t nearest_e4m3(float value) {
+  constexpr uint32_t least_normal = (127U - 6U) << 23;
+  const auto bits = __builtin_bit_cast(uint32_t, value);
+  const uint32_t exponent = bits & 0x7f800000U;
+  const uint32_t binade = exponent > least_normal ? exponent : least_normal;
+  // Floats from 2^20 times a binade's start on are as far apart as its codes, so the sum rounds.
+  const uint32_t shifter = binade + (20U << 23);
+  const float sum =
+      __builtin_bit_cast(float, bits & 0x7fffffffU) + __builtin_bit_cast(float, shifter);
+  const uint32_t steps = __builtin_bit_cast(uint32_t, sum) - shifter;
+  return (((binade - least_normal) >> 20) + steps) | (bits >> 24 & 0x80U);
+}
 
 }  // namespace treadle::hadamard

@@ -12,6 +12,11 @@ namespace treadle::hadamard {
 template <size_t order>
 using Signs = std::array<std::string_view, order>;
 
+template <size_t order>
+constexpr bool is_negative(const Signs<order>& signs, bool transpose, size_t row, size_t column) {
+  return (transpose ? signs[column][row] : signs[row][column]) == '-';
+}
+
 // clang-format off
 inline constexpr Signs<12> signs_12{
     "+-++++++++++",

@@ -144,6 +144,19 @@ def test_out_of_place_leaves_x_alone(device, kernel):
     assert_equal(x, original)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_adding_x_to_its_transform_eagerly_and_compiled():
+    torch = pytest.importorskip("torch")
+
+    def with_residual(x):
+        return treadle.hadamard(x) + x
+
+    for call in (with_residual, torch.compile(with_residual, backend="aot_eager")):
+        x = torch.ones(64)
+        assert_equal(call(x), then_zeros(8, 64) + 1)
+        assert_equal(x, 1)
+
+
 @each_hadamard_kernel
 def test_nan_and_infinity_stay_in_their_blocks(device, kernel):
     x = sample((2, 256), "float16")

@@ -9,36 +9,76 @@
 #include "cpu/simd.h"
 #include "hadamard/cpu/lookahead.h"
 #include "hadamard/problem.h"
+#include "hadamard/signs.h"
 
 namespace treadle::hadamard::inline TREADLE_ISA {
 
+// Applies a built-in base to [order, columns] floats in place. Four inputs have only eight signed
+// sums, up to an overall sign, and all rows share them: 9 additions a result for order 28, not 27.
+template <const auto& signs, bool transpose>
+void add_signed(float* first, int64_t columns, Lookahead& lookahead) {
+  using cpu::Vec;
+  constexpr int order = signs.size();
+  for (float* column = first; column < first + columns; column += cpu::lanes) {
+    lookahead.advance(order * cpu::lanes);
+    std::array<Vec, order> sums;  // NOLINT(*-member-init): the first four inputs set all
+    cpu::unroll<order / 4>([&](auto group) TREADLE_INLINE_LAMBDA {
+      constexpr int from = 4 * group;
+      const auto input = [&](int at) TREADLE_INLINE_LAMBDA {
+        return cpu::load(column + (from + at) * columns);
+      };
+      const std::array low{input(0) + input(1), input(0) - input(1)};
+      const std::array high{input(2) + input(3), input(2) - input(3)};
+      cpu::unroll<order>([&](auto to) TREADLE_INLINE_LAMBDA {
+        constexpr std::array minus{is_negative(signs, transpose, to, from),
+                                   is_negative(signs, transpose, to, from + 1),
+                                   is_negative(signs, transpose, to, from + 2),
+                                   is_negative(signs, transpose, to, from + 3)};
+        const Vec a = low[minus[0] != minus[1]];
+        const Vec b = high[minus[2] != minus[3]];
+        const Vec four = minus[0] == minus[2] ? a + b : a - b;
+        if constexpr (from == 0) {
+          sums[to] = minus[0] ? -four : four;
+        } else {
+          sums[to] = minus[0] ? sums[to] - four : sums[to] + four;
+        }
+      });
+    });
+    cpu::unroll<order>([&](auto to)
+                           TREADLE_INLINE_LAMBDA { cpu::store(column + to * columns, sums[to]); });
+  }
+}
+
+template <bool transpose>
+auto signed_adder(int order) {
+  if (order == 12) return add_signed<signs_12, transpose>;
+  return order == 20 ? add_signed<signs_20, transpose> : add_signed<signs_28, transpose>;
+}
+
 class Mixer {
  public:
-  // For runs of up to `longest` elements.
-  Mixer(const Problem& problem, int64_t longest)
-      : order_(problem.base.order),
+  explicit Mixer(const Problem& problem)
+      : base_(problem.base),
+        order_(base_.order),
         segment_(problem.segment()),
-        padded_order_(round_up(order_, tile_rows)),
-        weights_(order_ * padded_order_),
-        mixed_(problem.base.is_trivial() ? 0 : longest + (order_ + 1) * cpu::lanes) {
+        weights_(base_.is_callers ? order_ * padded_order() : 0),
+        inputs_(base_.is_callers ? order_ * wide_tile * cpu::lanes : 0) {
+    if (!base_.is_callers) return;
     for (int from = 0; from < order_; ++from) {
-      for (int to = 0; to < padded_order_; ++to) {
-        weights_[from * padded_order_ + to] = to < order_ ? problem.base.weight(to, from) : 0;
+      for (int to = 0; to < padded_order(); ++to) {
+        weights_[from * padded_order() + to] =
+            to < order_ ? read_float(base_.data, base_.dtype, base_.offset(to, from)) : 0;
       }
     }
   }
 
-  // Mixes whole blocks, and returns where the result lies: in `run`, or in a buffer of its own.
-  float* mix(float* run, int64_t count, Lookahead& lookahead) const {
+  // Mixes whole blocks in place.
+  void mix(float* run, int64_t count, Lookahead& lookahead) const {
+    if (base_.is_trivial()) return;
     if (segment_ < cpu::lanes) return mix_narrow(run, count, lookahead);
     for (int64_t first = 0; first < count; first += order_ * segment_) {
-      if (segment_ >= wide_tile * cpu::lanes) {
-        multiply<wide_tile>(run + first, segment_, mixed_.data() + first, lookahead);
-      } else {
-        multiply<1>(run + first, segment_, mixed_.data() + first, lookahead);
-      }
+      mix_rows(run + first, segment_, lookahead);
     }
-    return mixed_.data();
   }
 
  private:
@@ -46,35 +86,55 @@ class Mixer {
   static constexpr int tile_rows = 4;
   static constexpr int wide_tile = cpu::registers / 2 / tile_rows;
 
-  // results[order, columns] = weights x inputs[order, columns]
+  int64_t padded_order() const { return round_up(order_, tile_rows); }
+
+  // Of [order, columns] floats.
+  void mix_rows(float* first, int64_t columns, Lookahead& lookahead) const {
+    if (!base_.is_callers) {
+      const int order = base_.order;
+      const auto add = base_.is_transposed ? signed_adder<true>(order) : signed_adder<false>(order);
+      add(first, columns, lookahead);
+    } else if (columns >= wide_tile * cpu::lanes) {
+      multiply<wide_tile>(first, columns, lookahead);
+    } else {
+      multiply<1>(first, columns, lookahead);
+    }
+  }
+
+  // Each strip of columns is copied first, since its rows would compete for a few cache sets.
   template <int vectors>
-  void multiply(const float* inputs, int64_t columns, float* results, Lookahead& lookahead) const {
-    for (int64_t column = 0; column < columns; column += vectors * cpu::lanes) {
+  void multiply(float* first, int64_t columns, Lookahead& lookahead) const {
+    constexpr int64_t strip = vectors * cpu::lanes;
+    const int64_t pitch = padded_order();
+    for (float* column = first; column < first + columns; column += strip) {
+      for (int from = 0; from < order_; ++from) {
+        std::copy_n(column + from * columns, strip, &inputs_[from * strip]);
+      }
       for (int to = 0; to < order_; to += tile_rows) {
-        lookahead.advance<tile_rows * vectors * cpu::lanes>();
+        lookahead.advance(tile_rows * vectors * cpu::lanes);
         std::array<cpu::Vec, tile_rows * vectors> sums{};
         for (int from = 0; from < order_; ++from) {
           cpu::unroll<tile_rows * vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
-            const float weight = weights_[from * padded_order_ + to + at / vectors];
-            const float* input = inputs + from * columns + column + at % vectors * cpu::lanes;
+            const float weight = weights_[from * pitch + to + at / vectors];
+            const float* input = inputs_.data() + from * strip + at % vectors * cpu::lanes;
             sums[at] = cpu::fma(cpu::splat(weight), cpu::load(input), sums[at]);
           });
         }
         cpu::unroll<tile_rows * vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
           const int row = to + at / vectors;
           if (row >= order_) return;
-          cpu::store(results + row * columns + column + at % vectors * cpu::lanes, sums[at]);
+          cpu::store(column + row * columns + at % vectors * cpu::lanes, sums[at]);
         });
       }
     }
   }
 
   // Segments shorter than a vector share it with those of the next blocks.
-  float* mix_narrow(float* run, int64_t count, Lookahead& lookahead) const {
+  void mix_narrow(float* run, int64_t count, Lookahead& lookahead) const {
     const int64_t block = order_ * segment_;
     const int64_t together = order_ * cpu::lanes;
-    const cpu::Scratch<float> inputs(together);
-    std::fill_n(inputs.data(), together, 0.0F);
+    const cpu::Scratch<float> gathered(together);
+    std::fill_n(gathered.data(), together, 0.0F);
     for (int64_t first = 0; first < count; first += together) {
       const int64_t filled = std::min(together, count - first) / order_;
       const auto for_each_element = [&](const auto& visit) {
@@ -85,18 +145,17 @@ class Mixer {
           }
         }
       };
-      for_each_element([&](float element, int64_t place) { inputs[place] = element; });
-      multiply<1>(inputs.data(), cpu::lanes, mixed_.data(), lookahead);
-      for_each_element([&](float& element, int64_t place) { element = mixed_[place]; });
+      for_each_element([&](float element, int64_t place) { gathered[place] = element; });
+      mix_rows(gathered.data(), cpu::lanes, lookahead);
+      for_each_element([&](float& element, int64_t place) { element = gathered[place]; });
     }
-    return run;
   }
 
+  const Base& base_;
   int64_t order_;
   int64_t segment_;
-  int64_t padded_order_;
-  cpu::Scratch<float> weights_;  // [from, to]
-  cpu::Scratch<float> mixed_;
+  cpu::Scratch<float> weights_;  // of a caller's base, as [from, to]
+  cpu::Scratch<float> inputs_;   // one strip
 };
 
 }  // namespace treadle::hadamard::inline TREADLE_ISA

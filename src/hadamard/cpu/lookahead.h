@@ -8,31 +8,33 @@
 
 namespace treadle::hadamard::inline TREADLE_ISA {
 
-// Fetches the lines that the next passes over memory will touch, a few at a time: those of this
-// run's results and of the next run's inputs.
+// Fetches the lines of the next run's inputs and results, evenly over all the passes of this one.
 class Lookahead {
  public:
-  Lookahead() = default;
-  Lookahead(const void* out, const void* next_x, int64_t bytes)
-      : out_(static_cast<const char*>(out)), x_(static_cast<const char*>(next_x)), bytes_(bytes) {}
+  // `work` is how many elements those passes will visit, all together. With none it does nothing.
+  Lookahead(const void* next_out, const void* next_x, int64_t bytes, int64_t work)
+      : out_(static_cast<const char*>(next_out)),
+        x_(static_cast<const char*>(next_x)),
+        pace_(work > 0 ? (bytes << fraction_bits) / work : 0) {}
 
-  // Called for each `elements` that a pass has worked on.
-  template <int elements>
-  TREADLE_INLINE void advance() {
-    constexpr int64_t step = elements;
-    if (done_ >= bytes_) return;
-    for (int64_t at = 0; at < step; at += cpu::cache_line_bytes) {
-      __builtin_prefetch(out_ + done_ + at, 0, 2);
-      __builtin_prefetch(x_ + done_ + at, 0, 2);
+  // Called for each `elements` of that work.
+  TREADLE_INLINE void advance(int64_t elements) {
+    due_ += elements * pace_;
+    for (; fetched_ < due_ >> fraction_bits; fetched_ += cpu::cache_line_bytes) {
+      __builtin_prefetch(out_ + fetched_, 0, second_level);
+      __builtin_prefetch(x_ + fetched_, 0, second_level);
     }
-    done_ += step;
   }
 
  private:
-  const char* out_ = nullptr;
-  const char* x_ = nullptr;
-  int64_t bytes_ = 0;
-  int64_t done_ = 0;
+  static constexpr int fraction_bits = 8;  // of `pace_` and `due_`
+  static constexpr int second_level = 2;   // of the cache, since the buffers fill the first
+
+  const char* out_;
+  const char* x_;
+  int64_t pace_;  // bytes for each element of work
+  int64_t due_ = 0;
+  int64_t fetched_ = 0;
 };
 
 }  // namespace treadle::hadamard::inline TREADLE_ISA

@@ -47,16 +47,25 @@ TREADLE_INLINE void transform(std::array<Vec, count>& vectors, int segment) {
   }
 }
 
+// One prefetch for each cache line of a group.
+template <class Element>
+TREADLE_INLINE void prefetch_group(const Element* first) {
+  constexpr int line = cpu::cache_line_bytes / sizeof(Element);
+  cpu::unroll<group_size / line>(
+      [&](auto at) TREADLE_INLINE_LAMBDA { cpu::prefetch_ahead(first + at * line); });
+}
+
 // Reads whole groups, scales them, and does the stages within each. `pre` may be null.
 template <class Element>
 void start_groups(const Element* x, const float* pre, int64_t count, const Problem& problem,
-                  float* buffer) {
+                  float* buffer, Lookahead& lookahead) {
   const float before = problem.scaling.before;
   const int segment = problem.segment();
   for (int64_t first = 0; first < count; first += group_size) {
+    lookahead.advance(group_size);
+    prefetch_group(x + first);
     std::array<Vec, group_vectors> vectors;  // NOLINT(*-member-init): all are loaded next
     cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
-      cpu::prefetch_ahead(x + first + at * lanes);
       vectors[at] = cpu::load(x + first + at * lanes) * before;
     });
     if (pre != nullptr) {
@@ -64,10 +73,14 @@ void start_groups(const Element* x, const float* pre, int64_t count, const Probl
         vectors[at] *= cpu::load(pre + first + at * lanes);
       });
     }
-    transform(vectors, segment);
-    cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
-      cpu::store(buffer + first + at * lanes, vectors[at]);
-    });
+    const auto transform_and_store = [&](int size) TREADLE_INLINE_LAMBDA {
+      transform(vectors, size);
+      cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
+        cpu::store(buffer + first + at * lanes, vectors[at]);
+      });
+    };
+    // A constant size spares the usual case the chain's exits.
+    segment >= group_size ? transform_and_store(group_size) : transform_and_store(segment);
   }
 }
 
@@ -76,7 +89,7 @@ template <int radix>
 void join(float* buffer, int64_t count, int64_t size, Lookahead& lookahead) {
   for (float* first = buffer; first < buffer + count; first += radix * size) {
     for (float* column = first; column < first + size; column += lanes) {
-      lookahead.advance<radix * lanes>();
+      lookahead.advance(radix * lanes);
       std::array<Vec, radix> vectors;  // NOLINT(*-member-init): all are loaded next
       cpu::unroll<radix>(
           [&](auto at) TREADLE_INLINE_LAMBDA { vectors[at] = cpu::load(column + at * size); });
@@ -94,15 +107,29 @@ void join_groups(float* buffer, int64_t count, int segment, Lookahead& lookahead
   if (2 * size == segment) join<2>(buffer, count, size, lookahead);
 }
 
+// Over a run, the first and the last included.
+int count_passes(const Problem& problem) {
+  int passes = problem.base.is_trivial() ? 2 : 3;
+  for (int size = group_size; size < problem.segment(); size *= 8) ++passes;
+  return passes;
+}
+
 // Scales whole vectors and writes them. `post` may be null.
 template <class Element>
-void finish(const float* buffer, const float* post, int64_t count, float after, Element* out) {
-  for (int64_t at = 0; at < count; at += lanes) {
+void finish(const float* buffer, const float* post, int64_t count, float after, Element* out,
+            Lookahead& lookahead) {
+  const auto write = [=](int64_t at) TREADLE_INLINE_LAMBDA {
     Vec v = cpu::load(buffer + at);
     if (post != nullptr) v *= cpu::load(post + at);
-    cpu::prefetch_ahead(out + at);
     cpu::store(out + at, v * after);
+  };
+  int64_t first = 0;
+  for (; first + group_size <= count; first += group_size) {
+    lookahead.advance(group_size);
+    prefetch_group(out + first);
+    cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA { write(first + at * lanes); });
   }
+  for (; first < count; first += lanes) write(first);
 }
 
 // Magnitudes are ordered as their bits are, with NaN last.
@@ -129,7 +156,7 @@ float quantize(const float* sums, const Problem& problem, uint8_t* codes, int64_
   if (problem.out_dtype == DType::int8) {
     write([](float code) { return std::bit_cast<uint32_t>(code + integer_shifter); });
   } else {
-    write([](float code) { return encode_e4m3(code); });
+    write([](float code) { return nearest_e4m3(code); });
   }
   return quantizer.scale();
 }
@@ -178,35 +205,41 @@ void transform_elements(const Problem& problem, const Part& part, int64_t begin,
   const int64_t capacity = round_up(longest, group_size);
   FactorReader pre(part.pre, capacity);
   FactorReader post(part.post, capacity);
-  const Mixer mixer(problem, capacity);
+  const Mixer mixer(problem);
   const cpu::Scratch<float> storage(capacity);
   float* buffer = storage.data();
 
+  // `prefetch_group` alone reaches beyond a shorter run.
+  const bool looks_ahead = x_stride == 1 && out_stride == 1 && !problem.is_quantized() &&
+                           longest * sizeof(Element) > 2048;
+  const int passes = looks_ahead ? count_passes(problem) : 0;
+
   cpu::for_each_run(part.loops, begin, end, longest, [&](const Run& run) {
     const auto* x = reinterpret_cast<const Element*>(part.x) + run.offsets[x_operand];
+    std::byte* out = part.out + run.offsets[out_operand] * size_of(problem.out_dtype);
+    const int64_t bytes = run.count * sizeof(Element);
+    Lookahead lookahead(out + bytes, x + run.count, bytes, run.count * passes);
     const int64_t padded = round_up(run.count, group_size);
 
     if (x_stride == 1 && run.count == padded) {
-      start_groups(x, pre.read(run), padded, problem, buffer);
+      start_groups(x, pre.read(run), padded, problem, buffer, lookahead);
     } else {
       std::fill(buffer + padded - group_size, buffer + padded, 0.0F);
       cpu::read_floats(problem.dtype, x, x_stride, run.count, buffer);
-      start_groups(buffer, pre.read(run), padded, problem, buffer);
+      start_groups(buffer, pre.read(run), padded, problem, buffer, lookahead);
     }
 
-    std::byte* out = part.out + run.offsets[out_operand] * size_of(problem.out_dtype);
-    Lookahead lookahead(out, x + run.count, run.count > 1024 ? run.count * sizeof(Element) : 0);
     join_groups(buffer, run.count, problem.segment(), lookahead);
-    float* sums = problem.base.is_trivial() ? buffer : mixer.mix(buffer, run.count, lookahead);
+    mixer.mix(buffer, run.count, lookahead);
 
     const float after = problem.scaling.after;
     if (problem.is_quantized()) {
-      quantize_run(sums, problem, part, run);
+      quantize_run(buffer, problem, part, run);
     } else if (out_stride == 1 && run.count % lanes == 0) {
-      finish(sums, post.read(run), run.count, after, reinterpret_cast<Element*>(out));
+      finish(buffer, post.read(run), run.count, after, reinterpret_cast<Element*>(out), lookahead);
     } else {
-      finish(sums, post.read(run), run.count, after, sums);
-      cpu::write_floats(problem.dtype, out, out_stride, run.count, sums);
+      finish(buffer, post.read(run), run.count, after, buffer, lookahead);
+      cpu::write_floats(problem.dtype, out, out_stride, run.count, buffer);
     }
   });
 }

@@ -41,7 +41,7 @@ __device__ __forceinline__ uint32_t encode_pair(float low, float high, float fac
         : "f"(high * factor), "f"(low * factor));
     return pair;
 #else
-    return encode_e4m3(low * factor) | encode_e4m3(high * factor) << 8;
+    return __byte_perm(nearest_e4m3(low * factor), nearest_e4m3(high * factor), 0x40);
 #endif
   }
 }

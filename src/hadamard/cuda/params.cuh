@@ -69,8 +69,8 @@ class BlockView {
   Offsets<operand_count> offsets_;
 };
 
-// Calls `visit(weight)` with `Base::weight` as a function that has no branches, so that its loads
-// can be in flight together.
+// Calls `visit(weight)` with a function of (to, from) that has no branches, so that its loads can
+// be in flight together.
 template <class Visitor>
 __device__ __forceinline__ void with_weights(const Base& base, const Visitor& visit) {
   const auto stored = [&](const auto* data) {

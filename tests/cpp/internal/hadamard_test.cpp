@@ -1,11 +1,14 @@
-// How the GPU kernels of the Hadamard transform cut up large blocks.
+// How the GPU kernels of the Hadamard transform cut up large blocks, and how codes are rounded.
 #include <gtest/gtest.h>
 
 #include <bit>
+#include <cmath>
 #include <set>
 #include <vector>
 
+#include "core/quantized.h"
 #include "hadamard/cuda/plan.h"
+#include "hadamard/quantizer.h"
 
 namespace treadle::hadamard {
 namespace {
@@ -98,6 +101,21 @@ TEST(BufferPlan, PlacesAreLinearAndStayInTheirRowOfBanks) {
     touched.insert(BufferPlan::place(lane / 4 * 64 + lane % 4) % banks);
   }
   EXPECT_EQ(touched.size(), banks);
+}
+
+TEST(HadamardCodes, E4m3RoundsToNearestAndTiesToEven) {
+  for (const uint32_t sign : {0U, 0x80U}) {
+    for (uint32_t code = sign; code < sign + 0x7e; ++code) {
+      const float low = decode_e4m3(code);
+      const float high = decode_e4m3(code + 1);
+      const float tie = (low + high) / 2;
+      EXPECT_EQ(nearest_e4m3(low), code);
+      EXPECT_EQ(nearest_e4m3(std::nextafter(tie, low)), code);
+      EXPECT_EQ(nearest_e4m3(tie), code + code % 2);
+      EXPECT_EQ(nearest_e4m3(std::nextafter(tie, high)), code + 1);
+    }
+  }
+  EXPECT_EQ(nearest_e4m3(448.01F), 0x7e);
 }
 
 }  // namespace
