@@ -68,8 +68,8 @@ struct Activations {
   // t = 1 / (1 + 5 |x| / 16). This minimax fit has a relative error of 2.1e-7 until the tail
   // underflows, whereas 1 + erf(x) has lost every digit by x = -6.
   TREADLE_HOST_DEVICE static Value normal_share(Value x) {
-    const Value t = Math::inverse(1.0F + 0.3125F * Math::abs(x));
-    Value fit = t * 0.0352588438F - 0.135502115F;
+    const Value t = Math::inverse(Math::fma(Math::abs(x), Value{} + 0.3125F, 1));
+    Value fit = Math::fma(t, Value{} + 0.0352588438F, -0.135502115F);
     fit = Math::fma(fit, t, 0.139816695F);
     fit = Math::fma(fit, t, -0.004001444F);
     fit = Math::fma(fit, t, 0.105112094F);

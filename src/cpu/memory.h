@@ -1,6 +1,7 @@
 // Moves vectors to and from memory of any element type and alignment, converting on the way.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 
@@ -90,6 +91,28 @@ template <class Element>
 TREADLE_INLINE void store(Element* destination, Vec v) {
   const Stored<Element> stored = narrow<Element>(v);
   std::memcpy(static_cast<void*>(destination), &stored, sizeof(stored));
+}
+
+// 2 * `lanes` elements as their even and their odd ones. That is how words hold them, so it takes
+// half the work of `load` and `store`, for callers to whom the order does not matter.
+TREADLE_INLINE std::array<Vec, 2> load_unzipped(const BFloat16* source) {
+  static_assert(std::endian::native == std::endian::little);
+  Bits words;
+  std::memcpy(&words, source, sizeof(words));
+  return {std::bit_cast<Vec>(words << 16), std::bit_cast<Vec>(words & 0xffff0000U)};
+}
+
+// Rounds to nearest, ties to even. Any NaN must be quiet, as the results of arithmetic are.
+TREADLE_INLINE void store_zipped(BFloat16* destination, Vec even, Vec odd) {
+  using Pairs = uint16_t __attribute__((vector_size(sizeof(Vec))));
+  const auto low = std::bit_cast<Bits>(even);
+  const auto high = std::bit_cast<Bits>(odd);
+  const auto kept = std::bit_cast<Pairs>(low >> 16 | (high & 0xffff0000U));
+  const auto dropped = std::bit_cast<Pairs>((low & 0xffffU) | high << 16);
+  // The last NaN has no successor.
+  const auto rounds_up = ((dropped | (kept & 1)) > 0x8000) & ((kept | 0x8000) != 0xffff);
+  const Pairs rounded = rounds_up ? kept + 1 : kept;
+  std::memcpy(static_cast<void*>(destination), &rounded, sizeof(rounded));
 }
 
 // The functions below touch only `count` elements, from 0 to `lanes`. Loads zero the other lanes.

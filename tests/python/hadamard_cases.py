@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import treadle
+
 POWERS = [2**power for power in range(16)]
 FAMILIES = [order * power for order in (12, 20, 28) for power in POWERS if order * power <= 32768]
 BLOCKS = POWERS + FAMILIES
@@ -30,6 +32,23 @@ def takes_dense(kernel, dtype, block=128, *, order=None, pre=False, post=False):
         order = order or next(m for m in (1, 12, 20, 28) if block / m in POWERS)
         return dtype != "float32" and block >= 8 * order and not pre
     return True
+
+
+def kernels_with_code(device):
+    """A device's kernels, less `sm80_panels` if it runs Turing's code."""
+    refusals = treadle.explain("hadamard", device.put(ones(64, dtype="float16"))).refusals
+    names = treadle.kernels("hadamard", device.name)
+    return [name for name in names if refusals[name] != "needs code for sm_80 or later"]
+
+
+@pytest.fixture
+def kernel_has_code(request):
+    """Skips a test whose `kernel` is not among those."""
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if parameters.get("kernel") == "sm80_panels" and "sm80_panels" not in kernels_with_code(
+        parameters["device"]
+    ):
+        pytest.skip("needs code for sm_80 or later")
 
 
 def skip_without_room(device, kernel):

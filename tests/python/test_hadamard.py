@@ -16,6 +16,8 @@ from hadamard_cases import (
     BLOCKS,
     POWERS,
     TYPICAL_BLOCKS,
+    kernel_has_code,  # noqa: F401
+    kernels_with_code,
     ones,
     skip_without_room,
     takes_any_layout,
@@ -40,6 +42,8 @@ from harness import (
 )
 from layouts import spread, stored, transposed, vast
 from treadle import reference
+
+pytestmark = pytest.mark.usefixtures("kernel_has_code")
 
 each_hadamard_kernel = each_kernel("hadamard")
 
@@ -237,7 +241,7 @@ def test_dense_calls_reach_the_dense_kernels(device):
     x, pre = device.put(sample((4, 128), "bfloat16"), sample(128))
     assert treadle.explain("hadamard", x).kernel == treadle.kernels("hadamard", device.name)[0]
     assert treadle.explain("hadamard", x, pre=pre).kernel == "cuda_dense"
-    if device.torch.cuda.get_device_capability() >= (8, 0):
+    if "sm80_panels" in kernels_with_code(device):
         for block in (2048, 5120, 14336):
             x = device.put(sample((4, block), "bfloat16"))
             assert treadle.explain("hadamard", x).kernel == "sm80_panels"
@@ -372,7 +376,7 @@ def test_empty_tensors(device, shape):
 @pytest.mark.huge
 def test_more_than_2_to_the_32_elements(device):
     x = vast(device, (2**26 + 1, 64), is_filled=True)
-    for kernel in treadle.kernels("hadamard", device.name) if device.is_gpu else [None]:
+    for kernel in kernels_with_code(device) if device.is_gpu else [None]:
         x[...] = 1
         treadle.hadamard(x.reshape(-1), block=64, out=x.reshape(-1), kernel=kernel)
         assert_equal(x[:: 2**12], then_zeros(8, 64))
@@ -385,7 +389,7 @@ def test_offsets_beyond_32_bits(device):
     memory = vast(device, (5, 2**30))
     x, out = memory[:, :64], memory[:, 64:128]
     x[...] = device.put(sample((5, 64), "float16"))
-    for kernel in treadle.kernels("hadamard", device.name):
+    for kernel in kernels_with_code(device):
         out[...] = np.nan
         treadle.hadamard(x, out=out, kernel=kernel)
         assert_accurate(out, reference.hadamard(x))
@@ -457,6 +461,23 @@ def test_sums_pass_the_range_of_float16(device, kernel):
 def test_sums_do_not_overflow_float32_before_they_are_scaled(device, kernel):
     x = device.put(np.full(256, 2.0**123, "bfloat16"))
     assert_equal(treadle.hadamard(x, kernel=kernel), then_zeros(2.0**127, 256))
+
+
+@each_hadamard_kernel
+def test_bfloat16_results_round_to_nearest_even(device, kernel):
+    # Each result is a + b or a - b, which float32 holds exactly. Many are ties.
+    x = np.zeros((2048, 256), "bfloat16")
+    x[:, :2] = np.random.default_rng(0).integers(-255, 256, (2048, 2)) * [1, 0.25]
+    a, b = x[:, :1].astype(np.float32), x[:, 1:2].astype(np.float32)
+    expected = np.tile(np.hstack([a + b, a - b]), 128).astype("bfloat16")
+    assert_equal(treadle.hadamard(device.put(x), scale=16, kernel=kernel), expected)
+
+
+@each_device
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0xFFFFFFFF], ids=hex)
+def test_a_nan_of_all_ones_does_not_round_to_zero(device, bits):
+    x, base = device.put(ones(128, dtype="bfloat16"), np.uint32([[bits]]).view(np.float32))
+    assert_equal(treadle.hadamard(x, base=base), np.nan)
 
 
 @each_hadamard_kernel

@@ -13,6 +13,7 @@ from calls import assert_refused
 from hadamard_cases import (
     BLOCKS,
     TYPICAL_BLOCKS,
+    kernel_has_code,  # noqa: F401
     ones,
     skip_without_room,
     takes_any_layout,
@@ -32,6 +33,8 @@ from harness import (
 )
 from layouts import stored, vast
 from treadle import reference
+
+pytestmark = pytest.mark.usefixtures("kernel_has_code")
 
 CODES = {"int8": np.int8, "float8_e4m3fn": ml_dtypes.float8_e4m3fn}
 LARGEST_CODE = {"int8": 127, "float8_e4m3fn": 448}

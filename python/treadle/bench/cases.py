@@ -267,6 +267,17 @@ def _cpu_others() -> Iterator[Case]:
         peer = "copy" if case.group == "cpu-hadamard" else case.peer
         yield from (replace(case, dtype=dtype, quick=False, peer=peer) for dtype in DTYPES[1:])
 
+    # A server's last cache may hold the tensors above. These calls move over 500 MB.
+    for dtype in DTYPES:
+        rows = 4096 if dtype == "float32" else 8192
+        for group, workload in (
+            ("cpu-gates", Glu(rows, 22016)),
+            ("cpu-gates", Glu(rows, 22016, "gelu")),
+            ("cpu-hadamard", Hadamard(2 * rows, 8192, 1024)),
+            ("cpu-hadamard", Hadamard(2 * rows, 14336, 14336)),
+        ):
+            yield Case(group, workload, dtype, peer="copy", series="beyond the cache")
+
 
 def all_cases(threads: int, isa: str | None = None) -> list[Case]:
     """Every case, group by group, for a CPU that may use these threads and this instruction set."""

@@ -21,7 +21,22 @@ using VectorLoop = void (*)(void* out, const void* gate, const void* value, int6
 
 template <class Element, Activation activation, bool interleaved>
 void gate_vectors(void* out, const void* gate, const void* value, int64_t count, Gating gating) {
-  for (int64_t at = 0; at < count; at += lanes) {
+  int64_t at = 0;
+  if constexpr (std::is_same_v<Element, cpu::BFloat16> && !interleaved) {
+    for (constexpr int step = 2 * lanes; at + step <= count; at += step) {
+      const auto* first = static_cast<const Element*>(gate) + at;
+      const auto* second = static_cast<const Element*>(value) + at;
+      auto* results = static_cast<Element*>(out) + at;
+      cpu::prefetch_ahead(first);
+      cpu::prefetch_ahead(second);
+      cpu::prefetch_ahead(results);
+      const auto gates = cpu::load_unzipped(first);
+      const auto values = cpu::load_unzipped(second);
+      cpu::store_zipped(results, cpu::Activations::gated<activation>(gates[0], values[0], gating),
+                        cpu::Activations::gated<activation>(gates[1], values[1], gating));
+    }
+  }
+  for (; at < count; at += lanes) {
     const auto* first = static_cast<const Element*>(gate) + (interleaved ? 2 * at : at);
     const auto* second = interleaved ? first + lanes : static_cast<const Element*>(value) + at;
     auto* results = static_cast<Element*>(out) + at;

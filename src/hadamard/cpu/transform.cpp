@@ -47,6 +47,10 @@ TREADLE_INLINE void transform(std::array<Vec, count>& vectors, int segment) {
   }
 }
 
+// In which order the buffer holds each two vectors' elements. Unzipping only renames the bits of an
+// index within a segment, and H treats them all alike.
+enum class Order : uint8_t { natural, unzipped };
+
 // One prefetch for each cache line of a group.
 template <class Element>
 TREADLE_INLINE void prefetch_group(const Element* first) {
@@ -56,7 +60,7 @@ TREADLE_INLINE void prefetch_group(const Element* first) {
 }
 
 // Reads whole groups, scales them, and does the stages within each. `pre` may be null.
-template <class Element>
+template <Order order = Order::natural, class Element>
 void start_groups(const Element* x, const float* pre, int64_t count, const Problem& problem,
                   float* buffer, Lookahead& lookahead) {
   const float before = problem.scaling.before;
@@ -66,7 +70,11 @@ void start_groups(const Element* x, const float* pre, int64_t count, const Probl
     prefetch_group(x + first);
     std::array<Vec, group_vectors> vectors;  // NOLINT(*-member-init): all are loaded next
     cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
-      vectors[at] = cpu::load(x + first + at * lanes) * before;
+      if constexpr (order == Order::natural) {
+        vectors[at] = cpu::load(x + first + at * lanes) * before;
+      } else {
+        vectors[at] = cpu::load_unzipped(x + first + at / 2 * 2 * lanes)[at % 2] * before;
+      }
     });
     if (pre != nullptr) {
       cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
@@ -89,7 +97,7 @@ template <int radix>
 void join(float* buffer, int64_t count, int64_t size, Lookahead& lookahead) {
   for (float* first = buffer; first < buffer + count; first += radix * size) {
     for (float* column = first; column < first + size; column += lanes) {
-      lookahead.advance(radix * lanes);
+      lookahead.advance(int64_t{radix} * lanes);
       std::array<Vec, radix> vectors;  // NOLINT(*-member-init): all are loaded next
       cpu::unroll<radix>(
           [&](auto at) TREADLE_INLINE_LAMBDA { vectors[at] = cpu::load(column + at * size); });
@@ -115,7 +123,7 @@ int count_passes(const Problem& problem) {
 }
 
 // Scales whole vectors and writes them. `post` may be null.
-template <class Element>
+template <Order order = Order::natural, class Element>
 void finish(const float* buffer, const float* post, int64_t count, float after, Element* out,
             Lookahead& lookahead) {
   const auto write = [=](int64_t at) TREADLE_INLINE_LAMBDA {
@@ -127,7 +135,15 @@ void finish(const float* buffer, const float* post, int64_t count, float after, 
   for (; first + group_size <= count; first += group_size) {
     lookahead.advance(group_size);
     prefetch_group(out + first);
-    cpu::unroll<group_vectors>([&](auto at) TREADLE_INLINE_LAMBDA { write(first + at * lanes); });
+    cpu::unroll<group_vectors>([&](auto vector) TREADLE_INLINE_LAMBDA {
+      const int64_t at = first + vector * lanes;
+      if constexpr (order == Order::natural) {
+        write(at);
+      } else if (vector % 2 == 0) {
+        cpu::store_zipped(out + at, cpu::load(buffer + at) * after,
+                          cpu::load(buffer + at + lanes) * after);
+      }
+    });
   }
   for (; first < count; first += lanes) write(first);
 }
@@ -197,7 +213,7 @@ class FactorReader {
   Run held_;
 };
 
-template <class Element>
+template <class Element, Order order>
 void transform_elements(const Problem& problem, const Part& part, int64_t begin, int64_t end) {
   const int64_t x_stride = part.loops.column_stride(x_operand);
   const int64_t out_stride = part.loops.column_stride(out_operand);
@@ -222,7 +238,7 @@ void transform_elements(const Problem& problem, const Part& part, int64_t begin,
     const int64_t padded = round_up(run.count, group_size);
 
     if (x_stride == 1 && run.count == padded) {
-      start_groups(x, pre.read(run), padded, problem, buffer, lookahead);
+      start_groups<order>(x, pre.read(run), padded, problem, buffer, lookahead);
     } else {
       std::fill(buffer + padded - group_size, buffer + padded, 0.0F);
       cpu::read_floats(problem.dtype, x, x_stride, run.count, buffer);
@@ -236,7 +252,8 @@ void transform_elements(const Problem& problem, const Part& part, int64_t begin,
     if (problem.is_quantized()) {
       quantize_run(buffer, problem, part, run);
     } else if (out_stride == 1 && run.count % lanes == 0) {
-      finish(buffer, post.read(run), run.count, after, reinterpret_cast<Element*>(out), lookahead);
+      finish<order>(buffer, post.read(run), run.count, after, reinterpret_cast<Element*>(out),
+                    lookahead);
     } else {
       finish(buffer, post.read(run), run.count, after, buffer, lookahead);
       cpu::write_floats(problem.dtype, out, out_stride, run.count, buffer);
@@ -244,12 +261,22 @@ void transform_elements(const Problem& problem, const Part& part, int64_t begin,
   });
 }
 
+// Whether every run is whole groups of bfloat16, which nothing else reads or writes in their order.
+bool may_unzip(const Problem& problem, const Part& part) {
+  return problem.out_dtype == DType::bfloat16 && problem.segment() >= group_size &&
+         !part.pre.present && !part.post.present && part.loops.column_stride(x_operand) == 1 &&
+         part.loops.column_stride(out_operand) == 1;
+}
+
 void run(const Problem& problem, const Launch& launch) {
   for (const Part& part : problem.parts) {
     if (part.loops.elements() == 0) continue;
     const auto transform_share = [&](int64_t begin, int64_t end) {
+      if (may_unzip(problem, part)) {
+        return transform_elements<cpu::BFloat16, Order::unzipped>(problem, part, begin, end);
+      }
       cpu::with_element(problem.dtype, [&]<class Element>(Element) {
-        transform_elements<Element>(problem, part, begin, end);
+        transform_elements<Element, Order::natural>(problem, part, begin, end);
       });
     };
     cpu::share_elements(launch.device(), part.loops.elements(), longest_run(problem),

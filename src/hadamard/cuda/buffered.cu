@@ -298,7 +298,7 @@ __global__ void __launch_bounds__(Plan::most_threads, 1)
 }
 
 const char* refuse_shared(const Problem& problem, const Device& device) {
-  const bool fits = Plan(problem).bytes() <= shared_capacity(device.compute_capability);
+  const bool fits = blocks_in_shared_memory(device, Plan(problem).bytes()) > 0;
   return fits ? nullptr : "needs more shared memory than this GPU has";
 }
 

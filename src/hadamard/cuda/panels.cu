@@ -296,12 +296,12 @@ constexpr std::array panel_kernels{panels_kernel<Element, 0>, panels_kernel<Elem
                                    panels_kernel<Element, 2>, panels_kernel<Element, 3>};
 
 const char* refuse(const Problem& problem, const Device& device) {
-  if (device.code_version < 80) return "needs sm_80 or later";
+  if (device.code_version < 80) return "needs code for sm_80 or later";
   if (problem.dtype == DType::float32) return "needs float16 or bfloat16";
   if (problem.parts[0].pre.present || problem.parts[1].pre.present) return "takes no pre";
   if (problem.segment() < width) return "needs a block of 8 or more times the base's order";
   const Plan plan(problem.base.order, problem.segment());
-  if (plan.shared_bytes() > shared_capacity(device.compute_capability)) {
+  if (blocks_in_shared_memory(device, plan.shared_bytes()) == 0) {
     return "needs more shared memory than this GPU has";
   }
   return refuse_dense(problem);

@@ -1,10 +1,9 @@
 // What every GPU kernel of the Hadamard transform is told, and how a problem becomes launches.
 #pragma once
 
-#include <bit>
-
 #include "cuda/launch.cuh"
 #include "cuda/pack.cuh"
+#include "hadamard/cuda/plan.h"
 #include "hadamard/problem.h"
 
 namespace treadle::hadamard {
@@ -135,13 +134,7 @@ void launch_slices(const Problem& problem, int width, int steps_per_tile, const 
 // For kernels whose tiles take all the shared memory that a problem needs.
 template <class... Arguments>
 void load_with_all_shared_memory(void (*kernel)(Arguments...)) {
-  int device = 0;
-  int bytes = 0;
-  cuda::check_status(cudaGetDevice(&device), "find the current device");
-  cuda::check_status(
-      cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-      "ask for the size of shared memory");
-  cuda::load_kernel(kernel, bytes);
+  cuda::load_kernel(kernel, cuda::shared_bytes_per_sm() - reserved_shared_bytes);
 }
 
 inline const char* refuse_dense(const Problem& problem) {

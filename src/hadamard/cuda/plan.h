@@ -11,20 +11,18 @@
 
 namespace treadle::hadamard {
 
-// The bytes of shared memory that one thread block may have.
-constexpr int shared_capacity(int compute_capability) {
-  if (compute_capability < 80) return 64 * 1024;
-  if (compute_capability == 80 || compute_capability == 87) return 163 * 1024;
-  return compute_capability >= 90 && compute_capability < 120 ? 227 * 1024 : 99 * 1024;
+// What the driver keeps of a multiprocessor's shared memory for each thread block.
+inline constexpr int reserved_shared_bytes = 1024;
+
+// How many thread blocks a multiprocessor's shared memory holds.
+inline int blocks_in_shared_memory(const Device& device, int shared_bytes) {
+  return device.shared_bytes_per_sm / (shared_bytes + reserved_shared_bytes);
 }
 
-// How many thread blocks a device holds at once, if a multiprocessor has registers for
-// `by_registers`.
+// How many a device holds at once, if a multiprocessor has registers for `by_registers`.
 inline uint32_t resident_blocks(const Device& device, int by_registers, int shared_bytes) {
-  constexpr int reserved = 1024;  // for each thread block
-  const int by_memory =
-      (shared_capacity(device.compute_capability) + reserved) / (shared_bytes + reserved);
-  return std::min(by_registers, by_memory) * device.multiprocessors;
+  return std::min(by_registers, blocks_in_shared_memory(device, shared_bytes)) *
+         device.multiprocessors;
 }
 
 // `sm80_panels` sees a block as a matrix X, whose transform is W X H_columns. W is the base, times

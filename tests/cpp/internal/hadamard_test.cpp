@@ -70,10 +70,10 @@ TEST(PanelPlan, TheExchangeHasNoBankConflicts) {
 }
 
 TEST(PanelPlan, ServesTheSizesOfModels) {
-  EXPECT_LE(PanelPlan(1, 32768).shared_bytes(), shared_capacity(90));
-  EXPECT_LE(PanelPlan(172, 64).shared_bytes(), shared_capacity(90));
-  EXPECT_LE(PanelPlan(1, 16384).shared_bytes(), shared_capacity(89));
-  EXPECT_LE(PanelPlan(28, 512).shared_bytes(), shared_capacity(89));
+  EXPECT_LE(PanelPlan(1, 32768).shared_bytes(), 227 * 1024);
+  EXPECT_LE(PanelPlan(172, 64).shared_bytes(), 227 * 1024);
+  EXPECT_LE(PanelPlan(1, 16384).shared_bytes(), 99 * 1024);
+  EXPECT_LE(PanelPlan(28, 512).shared_bytes(), 99 * 1024);
 }
 
 TEST(BufferPlan, GivesEachBlockATeamAndEachRowGroupAThread) {
