@@ -13,10 +13,11 @@
 
 namespace treadle::hadamard::inline TREADLE_ISA {
 
-// Applies a built-in base to [order, columns] floats in place. Four inputs have only eight signed
-// sums, up to an overall sign, and all rows share them: 9 additions a result for order 28, not 27.
+// Applies a built-in base in place, to `order` rows that lie `pitch` floats apart. Four inputs have
+// only eight signed sums, up to an overall sign, and all rows share them: 9 additions a result for
+// order 28, not 27.
 template <const auto& signs, bool transpose>
-void add_signed(float* first, int64_t columns, Lookahead& lookahead) {
+void add_signed(float* first, int64_t columns, int64_t pitch, Lookahead& lookahead) {
   using cpu::Vec;
   constexpr int order = signs.size();
   for (float* column = first; column < first + columns; column += cpu::lanes) {
@@ -25,7 +26,7 @@ void add_signed(float* first, int64_t columns, Lookahead& lookahead) {
     cpu::unroll<order / 4>([&](auto group) TREADLE_INLINE_LAMBDA {
       constexpr int from = 4 * group;
       const auto input = [&](int at) TREADLE_INLINE_LAMBDA {
-        return cpu::load(column + (from + at) * columns);
+        return cpu::load(column + (from + at) * pitch);
       };
       const std::array low{input(0) + input(1), input(0) - input(1)};
       const std::array high{input(2) + input(3), input(2) - input(3)};
@@ -45,7 +46,7 @@ void add_signed(float* first, int64_t columns, Lookahead& lookahead) {
       });
     });
     cpu::unroll<order>([&](auto to)
-                           TREADLE_INLINE_LAMBDA { cpu::store(column + to * columns, sums[to]); });
+                           TREADLE_INLINE_LAMBDA { cpu::store(column + to * pitch, sums[to]); });
   }
 }
 
@@ -72,12 +73,12 @@ class Mixer {
     }
   }
 
-  // Mixes whole blocks in place.
-  void mix(float* run, int64_t count, Lookahead& lookahead) const {
+  // Mixes whole blocks in place. A run of one block may have a `gap` after each segment.
+  void mix(float* run, int64_t count, int64_t gap, Lookahead& lookahead) const {
     if (base_.is_trivial()) return;
     if (segment_ < cpu::lanes) return mix_narrow(run, count, lookahead);
     for (int64_t first = 0; first < count; first += order_ * segment_) {
-      mix_rows(run + first, segment_, lookahead);
+      mix_rows(run + first, segment_, segment_ + gap, lookahead);
     }
   }
 
@@ -88,34 +89,33 @@ class Mixer {
 
   int64_t padded_order() const { return round_up(order_, tile_rows); }
 
-  // Of [order, columns] floats.
-  void mix_rows(float* first, int64_t columns, Lookahead& lookahead) const {
+  void mix_rows(float* first, int64_t columns, int64_t pitch, Lookahead& lookahead) const {
     if (!base_.is_callers) {
       const int order = base_.order;
       const auto add = base_.is_transposed ? signed_adder<true>(order) : signed_adder<false>(order);
-      add(first, columns, lookahead);
+      add(first, columns, pitch, lookahead);
     } else if (columns >= wide_tile * cpu::lanes) {
-      multiply<wide_tile>(first, columns, lookahead);
+      multiply<wide_tile>(first, columns, pitch, lookahead);
     } else {
-      multiply<1>(first, columns, lookahead);
+      multiply<1>(first, columns, pitch, lookahead);
     }
   }
 
-  // Each strip of columns is copied first, since its rows would compete for a few cache sets.
+  // Each strip of columns is copied first, since results take its place.
   template <int vectors>
-  void multiply(float* first, int64_t columns, Lookahead& lookahead) const {
+  void multiply(float* first, int64_t columns, int64_t pitch, Lookahead& lookahead) const {
     constexpr int64_t strip = vectors * cpu::lanes;
-    const int64_t pitch = padded_order();
+    const int64_t weights_pitch = padded_order();
     for (float* column = first; column < first + columns; column += strip) {
       for (int from = 0; from < order_; ++from) {
-        std::copy_n(column + from * columns, strip, &inputs_[from * strip]);
+        std::copy_n(column + from * pitch, strip, &inputs_[from * strip]);
       }
       for (int to = 0; to < order_; to += tile_rows) {
         lookahead.advance(tile_rows * vectors * cpu::lanes);
         std::array<cpu::Vec, tile_rows * vectors> sums{};
         for (int from = 0; from < order_; ++from) {
           cpu::unroll<tile_rows * vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
-            const float weight = weights_[from * pitch + to + at / vectors];
+            const float weight = weights_[from * weights_pitch + to + at / vectors];
             const float* input = inputs_.data() + from * strip + at % vectors * cpu::lanes;
             sums[at] = cpu::fma(cpu::splat(weight), cpu::load(input), sums[at]);
           });
@@ -123,7 +123,7 @@ class Mixer {
         cpu::unroll<tile_rows * vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
           const int row = to + at / vectors;
           if (row >= order_) return;
-          cpu::store(column + row * columns + at % vectors * cpu::lanes, sums[at]);
+          cpu::store(column + row * pitch + at % vectors * cpu::lanes, sums[at]);
         });
       }
     }
@@ -146,7 +146,7 @@ class Mixer {
         }
       };
       for_each_element([&](float element, int64_t place) { gathered[place] = element; });
-      mix_rows(gathered.data(), cpu::lanes, lookahead);
+      mix_rows(gathered.data(), cpu::lanes, cpu::lanes, lookahead);
       for_each_element([&](float& element, int64_t place) { element = gathered[place]; });
     }
   }

@@ -187,6 +187,13 @@ void quantize_run(const float* sums, const Problem& problem, const Part& part, c
   }
 }
 
+// Long segments lie a cache line apart in the buffer, or a column of them would crowd a few sets of
+// the cache. A run is then one block.
+int64_t gap_between_segments(const Problem& problem) {
+  const bool crowds = problem.base.order > 1 && problem.segment() >= usual_run;
+  return crowds && !problem.is_quantized() ? cpu::cache_line_bytes / sizeof(float) : 0;
+}
+
 // `pre` or `post` as dense floats, for one run at a time.
 class FactorReader {
  public:
@@ -222,8 +229,8 @@ void transform_elements(const Problem& problem, const Part& part, int64_t begin,
   FactorReader pre(part.pre, capacity);
   FactorReader post(part.post, capacity);
   const Mixer mixer(problem);
-  const cpu::Scratch<float> storage(capacity);
-  float* buffer = storage.data();
+  const int64_t gap = gap_between_segments(problem);
+  const cpu::Scratch<float> buffer(capacity + problem.base.order * gap);
 
   // `prefetch_group` alone reaches beyond a shorter run.
   const bool looks_ahead = x_stride == 1 && out_stride == 1 && !problem.is_quantized() &&
@@ -235,29 +242,40 @@ void transform_elements(const Problem& problem, const Part& part, int64_t begin,
     std::byte* out = part.out + run.offsets[out_operand] * size_of(problem.out_dtype);
     const int64_t bytes = run.count * sizeof(Element);
     Lookahead lookahead(out + bytes, x + run.count, bytes, run.count * passes);
-    const int64_t padded = round_up(run.count, group_size);
 
-    if (x_stride == 1 && run.count == padded) {
-      start_groups<order>(x, pre.read(run), padded, problem, buffer, lookahead);
-    } else {
-      std::fill(buffer + padded - group_size, buffer + padded, 0.0F);
-      cpu::read_floats(problem.dtype, x, x_stride, run.count, buffer);
-      start_groups(buffer, pre.read(run), padded, problem, buffer, lookahead);
-    }
+    // Calls `visit(first element, its place in the buffer, its factors)` for each piece between
+    // gaps.
+    const int64_t count = gap > 0 ? problem.segment() : run.count;
+    const auto for_each_piece = [&](const float* factors, const auto& visit) {
+      float* piece = buffer.data();
+      for (int64_t first = 0; first < run.count; first += count, piece += count + gap) {
+        visit(first, piece, factors != nullptr ? factors + first : nullptr);
+      }
+    };
 
-    join_groups(buffer, run.count, problem.segment(), lookahead);
-    mixer.mix(buffer, run.count, lookahead);
+    for_each_piece(pre.read(run), [&](int64_t first, float* piece, const float* factors) {
+      const int64_t padded = round_up(count, group_size);
+      if (x_stride == 1 && count == padded) {
+        start_groups<order>(x + first, factors, padded, problem, piece, lookahead);
+      } else {
+        std::fill(piece + padded - group_size, piece + padded, 0.0F);
+        cpu::read_floats(problem.dtype, x + first * x_stride, x_stride, count, piece);
+        start_groups(piece, factors, padded, problem, piece, lookahead);
+      }
+      join_groups(piece, count, problem.segment(), lookahead);
+    });
+    mixer.mix(buffer.data(), run.count, gap, lookahead);
 
-    const float after = problem.scaling.after;
-    if (problem.is_quantized()) {
-      quantize_run(buffer, problem, part, run);
-    } else if (out_stride == 1 && run.count % lanes == 0) {
-      finish<order>(buffer, post.read(run), run.count, after, reinterpret_cast<Element*>(out),
-                    lookahead);
-    } else {
-      finish(buffer, post.read(run), run.count, after, buffer, lookahead);
-      cpu::write_floats(problem.dtype, out, out_stride, run.count, buffer);
-    }
+    if (problem.is_quantized()) return quantize_run(buffer.data(), problem, part, run);
+    for_each_piece(post.read(run), [&](int64_t first, float* piece, const float* factors) {
+      auto* results = reinterpret_cast<Element*>(out) + first * out_stride;
+      if (out_stride == 1 && count % lanes == 0) {
+        finish<order>(piece, factors, count, problem.scaling.after, results, lookahead);
+      } else {
+        finish(piece, factors, count, problem.scaling.after, piece, lookahead);
+        cpu::write_floats(problem.dtype, results, out_stride, count, piece);
+      }
+    });
   });
 }
 
