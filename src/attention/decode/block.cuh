@@ -12,10 +12,21 @@ namespace treadle::attention::decode {
 
 // What thread 0 works out for all.
 struct Agenda {
+  __device__ __forceinline__ void advance(const Arguments& arguments) {
+    if (const EvenCuts& even_cuts = arguments.plan.even_cuts) {
+      segment = even_cuts.segment(blockIdx.x);
+      has_segment = is_last = true;
+    } else {
+      has_segment = stretch.next(arguments.division, segment, seam);
+      is_last = stretch.at >= stretch.end;
+    }
+  }
+
   Stretch stretch;
   Segment segment;
   Seam seam;
   bool has_segment;
+  bool is_last;
 };
 
 // Every block adds up all sequences' steps, which is quicker than a kernel to do it once.
@@ -43,15 +54,6 @@ __device__ __forceinline__ void find_stretch(const Division& division, Stretch& 
   __syncthreads();
 }
 
-// Without lengths, all sequences are alike.
-__device__ __forceinline__ Stretch even_stretch(const Division& division) {
-  const int64_t each = division.steps_of(0);
-  Stretch stretch = Stretch::of(division.crew(), blockIdx.x, each * division.problem().batch);
-  if (stretch.at < stretch.end) stretch.batch = stretch.at / each;
-  stretch.batch_begin = stretch.batch * each;
-  return stretch;
-}
-
 // The strips' results take the place of the stages, with 16 rows for each warp.
 template <int head_dim, class Strip>
 __device__ __forceinline__ void share_results(Strip& strip, unsigned char* memory) {
@@ -72,6 +74,7 @@ __device__ __forceinline__ void walk_narrow(const Arguments& arguments, const Se
   const uint32_t ring_end = ring + stages * stage_bytes;
 
   Loader<head_dim, Both<encoding>> loader(arguments, segment);
+  cuda::wait_for_previous_kernel();
   NarrowStrip<head_dim, encoding> strip(arguments, segment);
 #pragma unroll 1
   for (uint32_t stage = ring; stage != ring_end; stage += stage_bytes) loader.start(stage);
@@ -109,6 +112,7 @@ __device__ __forceinline__ void walk_wide(const Arguments& arguments, const Segm
   const int key_stride = warps / strips * step_keys;
 
   Loader<head_dim, Codes> loader(arguments, segment);
+  cuda::wait_for_previous_kernel();
   WideStrip<head_dim, Codes> strip(arguments, segment, first_row);
 #pragma unroll 1
   for (int stage = 0; stage < wide_stages - 1; ++stage) loader.start(stage_at(stage));
@@ -174,7 +178,7 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Segment
     sum.restore(arguments.plan.sides[1].storage);
     if (row >= rows) continue;
     if (segment.part < 0) {
-      sum.store_result(segment.rows, row);
+      sum.store_result(sum.destination(segment.rows, row));
     } else {
       sum.store_part(arguments.parts.rows + (segment.part + row) * Parts::pitch(width), width);
     }
@@ -190,28 +194,21 @@ __global__ void __launch_bounds__(threads, Shape{head_dim}.most_blocks_per_sm())
   Agenda& agenda = agenda_memory.Alias();
   cuda::allow_next_kernel();
 
-  // Without lengths to read, a block can plan and prefetch while the kernel before it still runs.
-  bool is_early = !arguments.problem().has_lengths();
+  // Without lengths to read, a block sets out while the kernel before it still runs.
+  const EvenCuts& even_cuts = arguments.plan.even_cuts;
+  if (arguments.problem().has_lengths()) cuda::wait_for_previous_kernel();
   if (threadIdx.x == 0) agenda.seam = {};
-  if (!is_early) {
-    cuda::wait_for_previous_kernel();
-    find_stretch(arguments.division, agenda.stretch);
-  } else if (threadIdx.x == 0) {
-    agenda.stretch = even_stretch(arguments.division);
-  }
-  for (;; is_early = false) {
-    if (threadIdx.x == 0) {
-      agenda.has_segment = agenda.stretch.next(arguments.division, agenda.segment, agenda.seam);
-    }
+  if (!even_cuts) find_stretch(arguments.division, agenda.stretch);
+  for (;;) {
+    if (threadIdx.x == 0) agenda.advance(arguments);
     __syncthreads();
-    const bool has_segment = cuda::uniform(agenda.has_segment) != 0;
-    if (is_early && has_segment) prefetch(arguments.plan, agenda.segment);
-    cuda::wait_for_previous_kernel();
-    if (!has_segment) break;
+    if (cuda::uniform(agenda.has_segment) == 0) break;
+    if (even_cuts) prefetch(arguments.plan, agenda.segment);
     attend<head_dim>(arguments, agenda.segment, memory);
-    if (cuda::uniform(agenda.stretch.at >= agenda.stretch.end) != 0) break;
+    if (cuda::uniform(agenda.is_last) != 0) break;
     __syncthreads();
   }
+  cuda::wait_for_previous_kernel();
   if (threadIdx.x == 0) arguments.parts.seams[blockIdx.x] = agenda.seam;
 #endif
 }

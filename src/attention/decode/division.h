@@ -64,10 +64,6 @@ struct Crew {
   int key_rows = 0;     // of a step
   int setup_steps = 0;  // as long as these take a block to begin and end a segment
 
-  // Only the host sets these, where it knows the lengths.
-  int64_t stretch_steps = 0;
-  bool takes_whole_jobs = false;
-
   TREADLE_HOST_DEVICE constexpr int blocks() const { return teams * team_size; }
 };
 
@@ -111,26 +107,6 @@ class Division {
     return problem.splits != 0 || problem.batch_invariant;
   }
   TREADLE_HOST_DEVICE constexpr bool has_fixed_cuts() const { return has_fixed_cuts(problem_); }
-
-  // For sequences that are all alike: a crew whose teams each have whole jobs, or a part of only
-  // one, if that leaves few idle. Memory is as busy without them.
-  constexpr Crew aligned_crew() const {
-    const Extent each = extent(problem_.sequence(0));
-    const int64_t jobs = int64_t{each.row_tiles} * team_heads_ * problem_.batch;
-    if (jobs == 0) return crew_;
-    const int64_t length = jobs <= crew_.teams ? ceil_div(each.steps, crew_.teams / jobs)
-                                               : each.steps * ceil_div(jobs, crew_.teams);
-    const int64_t even_length = ceil_div(jobs * each.steps, crew_.teams);
-    if (length > even_length + even_length / 8 + crew_.setup_steps) return crew_;
-
-    Crew crew = crew_;
-    crew.stretch_steps = length;
-    crew.takes_whole_jobs = length >= each.steps;
-    crew.setup_steps =
-        crew.takes_whole_jobs ? 0 : static_cast<int>(round_up(each.steps, length) - each.steps);
-    crew.teams = static_cast<int>(ceil_div(jobs * (each.steps + crew.setup_steps), length));
-    return crew;
-  }
 
   // The most rows that a job has.
   TREADLE_HOST_DEVICE constexpr int most_rows() const {
@@ -243,8 +219,7 @@ struct Stretch {
   TREADLE_HOST_DEVICE static constexpr Stretch of(const Crew& crew, int block, int64_t steps) {
     steps = std::max<int64_t>(steps - crew.setup_steps, 0);  // none waits for the last
     const int team = block / crew.team_size;
-    const int64_t length =
-        crew.stretch_steps != 0 ? crew.stretch_steps : ceil_div(steps, crew.teams);
+    const int64_t length = ceil_div(steps, crew.teams);
     return {team,
             block % crew.team_size,
             length,

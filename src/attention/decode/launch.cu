@@ -33,21 +33,18 @@ void run(const Problem& problem, const Launch& launch, int most_queries) {
       .softmax_scale = static_cast<float>((scales_last ? problem.scale : 1) * std::numbers::log2e),
       .fault = cuda::context_of(launch).fault_flag()};
 
-  const auto blocks = static_cast<unsigned>(plan.crew.blocks());
   cuda::launch_kernel(decode_kernel<head_dim>,
-                      {.blocks = blocks,
+                      {.blocks = static_cast<unsigned>(plan.blocks),
                        .threads = threads,
                        .shared_bytes = plan.shared_bytes,
                        .starts_early = true},
                       launch, arguments);
-
-  if (plan.seam_blocks == 0) return;
-  const Division& division = arguments.division;
-  const unsigned seams =
-      division.has_fixed_cuts() ? std::max(problem.batch * problem.kv_heads, 1) : blocks;
-  cuda::launch_kernel(
-      merge_kernel, {.blocks = seams * plan.seam_blocks, .threads = threads, .starts_early = true},
-      launch, arguments);
+  if (plan.seams == 0) return;
+  cuda::launch_kernel(merge_kernel,
+                      {.blocks = static_cast<unsigned>(plan.seams * plan.seam_blocks),
+                       .threads = threads,
+                       .starts_early = true},
+                      launch, arguments);
 }
 
 template <int head_dim>

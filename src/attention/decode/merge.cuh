@@ -18,7 +18,8 @@ __device__ __forceinline__ void fill_padding(const Arguments& arguments, int bat
 #pragma unroll 1
       for (int channel = lane * RowSum::held; channel < problem.value_dim;
            channel += cuda::warp_size * RowSum::held) {
-        RowSum(arguments, channel).store_result(batch, rows.first + row, head, -INFINITY);
+        const RowSum nothing(arguments, channel);
+        nothing.store_result(nothing.destination(batch, rows.first + row, head), -INFINITY);
       }
     }
   }
@@ -61,13 +62,16 @@ __device__ __forceinline__ void merge(const Arguments& arguments, const Seam& se
     const int row = run / runs;
     const float* const parts = arguments.parts.rows + (seam.first + row) * Parts::pitch(width);
     RowSum sum(arguments, (run % runs * run_lanes + (lane & (run_lanes - 1))) * RowSum::held);
+    RowSum::Destination destination = sum.destination(seam.rows, row);
+    destination.out = cuda::unhoisted(destination.out);  // nor sunk below the wait
+    cuda::wait_for_previous_kernel();
 #pragma unroll 1
     for (int part = 0; part < seam.parts; part += RowSum::parts_at_once * fan) {
       const int own = RowSum::parts_at_once * first_part + part;
       sum.add(parts + own * stride, stride, seam.parts - own, width);
     }
     sum.add_lanes(run_lanes);
-    if (first_part == 0) sum.store_result(seam.rows, row);
+    if (first_part == 0) sum.store_result(destination);
     __syncwarp();
   }
 }
@@ -81,10 +85,13 @@ __global__ void __launch_bounds__(threads, 8)
   const Problem& problem = arguments.problem();
   const unsigned seam_blocks = arguments.plan.seam_blocks;
   const unsigned index = blockIdx.x / seam_blocks;
-  cuda::wait_for_previous_kernel();
+  const EvenCuts& even_cuts = arguments.plan.even_cuts;
+  if (!even_cuts) cuda::wait_for_previous_kernel();
 
   Seam seam;
-  if (!division.has_fixed_cuts()) {
+  if (even_cuts) {
+    seam = even_cuts.seam(index);
+  } else if (!division.has_fixed_cuts()) {
     seam = arguments.parts.seams[index];
   } else if (const int batch = index / problem.kv_heads; batch < problem.batch) {
     seam = division.fixed_seam(problem.sequence(batch), batch, index % problem.kv_heads);

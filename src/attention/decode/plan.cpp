@@ -77,11 +77,12 @@ Plan::Plan(const Problem& problem, const Device& device, Shape shape, int most_q
   const int resident = device.multiprocessors * std::clamp(fitting, 1, shape.most_blocks_per_sm());
   const int team_size = team_size_of(problem.kv_heads, resident);
   crew = {resident / team_size, team_size, shape.key_rows(), setup_steps};
-  if (is_even) crew = Division(problem, crew, most_queries).aligned_crew();
+  even_cuts = EvenCuts(Division(problem, crew, most_queries));
+  blocks = even_cuts ? even_cuts.blocks() : crew.blocks();
 
-  seam_blocks = static_cast<int>(std::clamp<int64_t>(rows / narrow_rows, 1, 4));
-  if (has_fixed_cuts) seam_blocks = std::clamp(resident / kv_heads, seam_blocks, 16);
-  if (crew.takes_whole_jobs) seam_blocks = 0;
+  seams = even_cuts ? even_cuts.seams() : has_fixed_cuts ? kv_heads : blocks;
+  const auto for_rows = static_cast<int>(std::clamp<int64_t>(rows / narrow_rows, 1, 4));
+  seam_blocks = std::clamp(resident / std::max(seams, 1), for_rows, 16);
 
   scales_in_words = std::ranges::all_of(sides, [](const Side& side) {
     return side.storage.has_groups && is_in_words(side.storage.scales, 2, side.groups, 4);

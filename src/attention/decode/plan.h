@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "attention/decode/division.h"
+#include "attention/decode/even_cuts.h"
 #include "core/device.h"
 
 namespace treadle::attention::decode {
@@ -90,7 +90,10 @@ struct Plan {
   bool is_plain;     // has none, and one encoding
   uint32_t shared_bytes = 0;
   Crew crew;
-  int seam_blocks = 1;           // of the merging kernel, for each seam; 0 if it is not needed
+  EvenCuts even_cuts;  // in place of the stretches, if it is not empty
+  int blocks = 0;
+  int seams = 0;
+  int seam_blocks = 1;           // of the merging kernel, for each
   bool scales_in_words = false;  // aligned pairs on both sides, which can be copied asynchronously
   bool out_in_fours = false;     // four channels of `out` can be stored at once
 

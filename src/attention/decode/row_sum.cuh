@@ -70,34 +70,49 @@ class RowSum {
     if (channel_ < width) *reinterpret_cast<Values*>(part + channel_) = values_;
   }
 
-  // As the final result of the `index`th of `rows`.
-  __device__ __forceinline__ void store_result(const GroupRows& rows, int index) const {
+  // Where a final result goes. Finding it reads no memory, and so can be done ahead.
+  struct Destination {
+    std::byte* out;  // this lane's first channel
+    float* lse;      // null unless this lane writes one
+    int batch;
+    int head;
+  };
+
+  __device__ __forceinline__ Destination destination(int batch, int row, int head) const {
+    const Problem& problem = arguments_.problem();
+    const int64_t first =
+        problem.out.index(batch, row, head) + channel_ * problem.out.channel_stride;
+    const bool has_lse = (channel_ == 0) & (problem.lse.data != nullptr);
+    return {static_cast<std::byte*>(problem.out.data) + first * size_of(problem.out_dtype),
+            has_lse ? problem.lse.at<float>(batch, row, head) : nullptr, batch, head};
+  }
+
+  // Of the `index`th of `rows`.
+  __device__ __forceinline__ Destination destination(const GroupRows& rows, int index) const {
     const Place place = arguments_.division.place(rows, index);
-    store_result(rows.batch, rows.first_query_row + place.query, place.head,
-                 arguments_.problem().sink(rows.batch, place.head));
+    return destination(rows.batch, rows.first_query_row + place.query, place.head);
+  }
+
+  __device__ __forceinline__ void store_result(const Destination& to) const {
+    store_result(to, arguments_.problem().sink(to.batch, to.head));
   }
 
   // With nothing added and no sink, this is a row of padding.
-  __device__ __forceinline__ void store_result(int batch, int row, int head, float sink) const {
+  __device__ __forceinline__ void store_result(const Destination& to, float sink) const {
     const Problem& problem = arguments_.problem();
     const RowTotal total(maximum_ * (arguments_.softmax_scale * std::numbers::ln2_v<float>), sum_,
                          sink);
-    if (channel_ == 0 && problem.lse.data != nullptr) {
-      *problem.lse.at<float>(batch, row, head) = total.lse;
-    }
+    if (to.lse != nullptr) *to.lse = total.lse;
     if (channel_ >= problem.value_dim) return;
 
     Values results = values_;
     for (float& result : results) result *= total.factor * problem.scores.dropout.factor;
-    auto* const out = static_cast<std::byte*>(problem.out.data);
-    const int64_t stride = problem.out.channel_stride;
-    const int64_t first = problem.out.index(batch, row, head) + channel_ * stride;
     if (arguments_.plan.out_in_fours) {
-      return cuda::write_floats<held>(problem.out_dtype, out, first, results.data());
+      return cuda::write_floats<held>(problem.out_dtype, to.out, 0, results.data());
     }
 #pragma unroll
     for (int i = 0; i < held; ++i) {
-      cuda::write_floats<1>(problem.out_dtype, out, first + i * stride, &results[i]);
+      cuda::write_floats<1>(problem.out_dtype, to.out, i * problem.out.channel_stride, &results[i]);
     }
   }
 

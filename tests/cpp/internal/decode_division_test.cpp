@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "attention/decode/division.h"
+#include "attention/decode/even_cuts.h"
 
 namespace treadle::attention::decode {
 namespace {
@@ -41,6 +41,11 @@ struct Batch {
 
 struct Walk {
   explicit Walk(const Division& division) {
+    if (const EvenCuts cuts(division); cuts) {
+      for (int block = 0; block < cuts.blocks(); ++block) segments.push_back(cuts.segment(block));
+      for (int head = 0; head < cuts.seams(); ++head) seams.push_back(cuts.seam(head));
+      return;
+    }
     const Problem& problem = division.problem();
     int64_t steps = 0;
     for (int batch = 0; batch < problem.batch; ++batch) steps += division.steps_of(batch);
@@ -149,25 +154,25 @@ TEST(DecodingDivision, EveryRowGetsEachOfItsKeysOnce) {
   }
 }
 
-TEST(DecodingDivision, AlignedCrewsCoverEvenBatches) {
+TEST(DecodingDivision, EvenCutsCoverBatchesWithoutLengths) {
+  int cut = 0;
   for (const int sequences : {1, 2, 3, 7, 16, 33}) {
     for (const int keys : {0, 1, 9, 64, 299}) {
       for (const int teams : {1, 4, 16, 33}) {
-        const Problem problem{.queries = {.rows = keys == 9 ? 40 : 1},
+        const Problem problem{.queries = {.rows = 1 + keys % 7},
                               .keys = {.rows = keys},
                               .batch = sequences,
                               .heads = 8,
-                              .kv_heads = 2};
-        const Crew crew = Division(problem, {teams, 2, key_rows, 4}, max_count).aligned_crew();
-        const Division division(problem, crew, max_count);
-        ASSERT_LE(crew.teams, teams);
+                              .kv_heads = 2,
+                              .masking = {.left = teams == 16 ? 50 : Masking::open, .right = 0}};
+        const Division division(problem, {teams, 2, key_rows, 4}, max_count);
+        ASSERT_LE(EvenCuts(division).blocks(), division.crew().blocks());
         ASSERT_EQ(keys_of_results(division), visible_keys(problem, max_count));
-        for (const Segment& segment : Walk(division).segments) {
-          ASSERT_TRUE(segment.part < 0 || !crew.takes_whole_jobs);
-        }
+        cut += EvenCuts(division).seams() > 0 ? 1 : 0;
       }
     }
   }
+  EXPECT_GT(cut, 10);
 }
 
 TEST(DecodingDivision, BlocksGetEqualWorkOnARaggedBatch) {
