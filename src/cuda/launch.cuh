@@ -10,6 +10,13 @@ namespace treadle::cuda {
 inline constexpr int warp_size = 32;
 inline constexpr unsigned all_lanes = 0xffffffff;
 
+// What `Device::code_version` is where the code being compiled runs. The host's pass has none.
+#ifdef __CUDA_ARCH__
+constexpr int compiled_version = __CUDA_ARCH__ / 10;
+#else
+constexpr int compiled_version = 0;
+#endif
+
 // Tells the compiler that all lanes hold this value, so that branches on it do not count as
 // divergent, and what follows from it can live in the uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }

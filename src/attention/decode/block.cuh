@@ -186,7 +186,8 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Segment
 }
 
 template <int head_dim>
-__global__ void __launch_bounds__(threads, Shape{head_dim}.most_blocks_per_sm())
+__global__ void __launch_bounds__(threads,
+                                  Shape{head_dim}.most_blocks_per_sm(cuda::compiled_version))
     decode_kernel(const __grid_constant__ Arguments arguments) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(1024) unsigned char memory[];

@@ -41,7 +41,7 @@ class Loader {
     const unsigned key = segment.first_key_row + segment.key_begin + own_row(Codes::lane());
     entry_ = key / plan_.page_size;
     row_ = key % plan_.page_size;
-    if constexpr (!Codes::is_general) kept_ = find_sources();
+    if constexpr (keeps_sources) kept_ = find_sources();
     look_up();
   }
 
@@ -59,6 +59,8 @@ class Loader {
   static constexpr Shape shape{head_dim};
   static constexpr int warp_rows = shape.key_rows() / warps;
   static constexpr int side_lanes = cuda::warp_size / 2;
+  static constexpr bool keeps_sources =
+      !Codes::is_general && head_dim <= 128;  // in spare registers
 
   // One head's rows, with strides in bytes.
   struct Source {
@@ -108,9 +110,8 @@ class Loader {
             side.groups, table.data + batch_ * table.batch_stride};
   }
 
-  // The general loop has no registers in which to keep them.
   __device__ __forceinline__ Sources sources() const {
-    return Codes::is_general ? find_sources() : kept_;
+    return keeps_sources ? kept_ : find_sources();
   }
 
   // This lane's row of the next tile. `page_` is dead after it: were it still needed, the next

@@ -77,7 +77,7 @@ __device__ __forceinline__ void merge(const Arguments& arguments, const Seam& se
 }
 
 // It is small enough to wait beside the decoding kernel, so that the kernel after it can start.
-__global__ void __launch_bounds__(threads, 8)
+__global__ void __launch_bounds__(threads, cuda::compiled_version >= 90 ? 8 : 6)
     merge_kernel(const __grid_constant__ Arguments arguments) {
 #if __CUDA_ARCH__ >= 800
   cuda::allow_next_kernel();

@@ -9,7 +9,6 @@ namespace {
 
 constexpr int chunk_bytes = 16;
 constexpr int setup_steps = 6;
-constexpr int most_blocks_per_sm = Shape{0}.most_blocks_per_sm();
 
 Encoding encoding_of(const Problem& problem, CacheFormat format) {
   switch (format) {
@@ -74,7 +73,8 @@ Plan::Plan(const Problem& problem, const Device& device, Shape shape, int most_q
   }
 
   const int fitting = device.shared_bytes_per_sm / static_cast<int>(shared_bytes + shared_overhead);
-  const int resident = device.multiprocessors * std::clamp(fitting, 1, shape.most_blocks_per_sm());
+  const int resident = device.multiprocessors *
+                       std::clamp(fitting, 1, shape.most_blocks_per_sm(device.code_version));
   const int team_size = team_size_of(problem.kv_heads, resident);
   crew = {resident / team_size, team_size, shape.key_rows(), setup_steps};
   even_cuts = EvenCuts(Division(problem, crew, most_queries));
@@ -98,11 +98,13 @@ Plan::Plan(const Problem& problem, const Device& device, Shape shape, int most_q
 }
 
 size_t Parts::seam_bytes(const Device& device) {
+  const int most_blocks_per_sm = Shape{0}.most_blocks_per_sm(device.code_version);
   return round_up(sizeof(Seam) * most_blocks_per_sm * device.multiprocessors, 256U);
 }
 
 size_t Parts::bytes(const Problem& problem, const Device& device, Shape shape) {
-  const Crew largest{shape.most_blocks_per_sm() * device.multiprocessors, 1, shape.key_rows()};
+  const Crew largest{shape.most_blocks_per_sm(device.code_version) * device.multiprocessors, 1,
+                     shape.key_rows()};
   const int64_t rows = Division(problem, largest, max_count).part_rows();
   return seam_bytes(device) +
          rows * pitch(std::min(problem.value_dim, shape.head_dim)) * sizeof(float);

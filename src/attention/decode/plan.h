@@ -29,7 +29,11 @@ struct Shape {
   // Three stages of 16-bit keys and values must fit the 99 KB of Ada.
   TREADLE_HOST_DEVICE constexpr int key_rows() const { return head_dim <= 128 ? 64 : 32; }
   TREADLE_HOST_DEVICE constexpr int groups() const { return head_dim / cache_group; }
-  TREADLE_HOST_DEVICE constexpr int most_blocks_per_sm() const { return head_dim <= 128 ? 3 : 2; }
+
+  // As registers allow. Code for Ampere needs more of them.
+  TREADLE_HOST_DEVICE constexpr int most_blocks_per_sm(int code_version) const {
+    return head_dim <= (code_version >= 90 ? 128 : 64) ? 3 : 2;
+  }
 
   // A narrow strip's warp reads only the rows that it has copied.
   TREADLE_HOST_DEVICE constexpr bool has_narrow_strips() const {

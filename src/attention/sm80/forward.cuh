@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(Variant::shape.threads(), Variant::shape.block
     forward_kernel(const __grid_constant__ Arguments arguments) {
 #ifdef __CUDA_ARCH__
   constexpr Shape shape = Variant::shape;
-  if constexpr (shape.is_built_for(__CUDA_ARCH__ / 10, dtype_of<Element>)) {
+  if constexpr (shape.is_built_for(cuda::compiled_version, dtype_of<Element>)) {
     extern __shared__ __align__(1024) unsigned char memory[];
     const Job job = arguments.jobs[blockIdx.x];
     cuda::allow_next_kernel();

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(Variant::shape.threads(), Variant::shape.block
 
   if (threadIdx.x == 0) find_work<shape.key_rows>(shared.work, arguments, shape.query_rows);
   __syncthreads();
-  Block<Element, shape, sum_order(__CUDA_ARCH__ / 10)>(arguments, shared).run();
+  Block<Element, shape, sum_order(cuda::compiled_version)>(arguments, shared).run();
 #endif
 }
 
