@@ -17,16 +17,12 @@ inline constexpr int writers = warps_per_group - 2;  // warps, beside the schedu
 inline constexpr int threads = (1 + consumers) * warpgroup_size;
 inline constexpr int consumer_registers = 232;
 inline constexpr int producer_registers = 40;
+inline constexpr int query_stages = 2;
+inline constexpr int key_stages = 2;
 
-// README.md gives the reasons for each kernel's values.
 struct Shape {
-  int head_dim;  // the largest that it serves
-  int query_stages = 2;
-  int key_stages = 2;
-  bool turns = true;
-  bool early_dv = false;  // starts dv before the scores' gradients are computed
-  bool early_dq = false;  // starts dq before dk, and hands it over beside that product
-  bool general = false;   // serves softcap, ALiBi and dropout
+  int head_dim;          // the largest that it serves
+  bool general = false;  // serves softcap, ALiBi and dropout
 
   constexpr int query_rows() const { return query_rows_for(head_dim); }
 };
@@ -97,22 +93,22 @@ struct Shared {
     publish_barriers();
   }
 
-  KeyPart keys[shape.key_stages][consumers];
+  KeyPart keys[key_stages][consumers];
   KeyPart values[consumers];
-  QueryTile queries[shape.query_stages];
-  QueryTile d_outs[shape.query_stages];
+  QueryTile queries[query_stages];
+  QueryTile d_outs[query_stages];
 
   // A warp that has seen one stage complete knows that every product has finished with the other.
   SwizzledTile<shape.query_rows(), wgmma_rows> d_scores[score_stages][consumers];
   float pieces[consumers][wgmma_rows * Panels::width];
-  StepTerms<shape.query_rows()> terms[shape.query_stages];
+  StepTerms<shape.query_rows()> terms[query_stages];
   Tile tiles[tile_stages];
 
   Pipeline<tile_stages> tile_pipeline;
   Barrier tile_wanted;  // by the loader, once in each tile
-  Pipeline<shape.key_stages> key_pipeline;
+  Pipeline<key_stages> key_pipeline;
   Pipeline<1> value_pipeline;
-  Pipeline<shape.query_stages> query_pipeline;  // also of `d_outs` and `terms`
+  Pipeline<query_stages> query_pipeline;  // also of `d_outs` and `terms`
   Barrier scores_stored[score_stages];
   Handover handovers[consumers];
 };

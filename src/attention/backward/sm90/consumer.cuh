@@ -84,38 +84,24 @@ class Consumer {
       mask_transposed(scores, tile.band(warp_row()), tile.keys.count - warp_row(), step.query);
     }
     weigh(scores, arguments_.scales.softmax, terms);
-    if constexpr (shape.early_dv) {
-      weights.round_from(scores);
-      start_adding(dv_, weights, d_out);
-    }
-    wait_for_product<shape.early_dv ? 1 : 0>(gradients);
+    wait_for_product<0>(gradients);
     shared_.value_pipeline.releases(value_at_).arrive_as_warp(step.left == 1);
     differentiate(gradients, scores, terms);
-    if constexpr (!shape.early_dv) weights.round_from(scores);
+    weights.round_from(scores);
     d_scores.round_from(gradients);
     share(d_scores);
     if constexpr (shape.general) scorer.drop(weights);
 
     // dv += weights d_out, dk += d_scores q, and dq = d_scores' k
     turns_.take();
-    if constexpr (!shape.early_dv) start_adding(dv_, weights, d_out);
-    if constexpr (shape.early_dq) {
-      start_dq(dq);
-      start_adding(dk_, d_scores, queries);
-      turns_.pass();
-      wait_for_product<1>(dq);
-      hand_over(dq, tile, step);
-      wait_for_products<0>();
-      shared_.query_pipeline.release(query_at_);
-    } else {
-      start_adding(dk_, d_scores, queries);
-      start_dq(dq);
-      turns_.pass();
-      wait_for_products<1>();
-      shared_.query_pipeline.release(query_at_);
-      wait_for_product<0>(dq);
-      hand_over(dq, tile, step);
-    }
+    start_adding(dv_, weights, d_out);
+    start_adding(dk_, d_scores, queries);
+    start_dq(dq);
+    turns_.pass();
+    wait_for_products<1>();
+    shared_.query_pipeline.release(query_at_);
+    wait_for_product<0>(dq);
+    hand_over(dq, tile, step);
     pin(dk_);
     pin(dv_);
   }
@@ -245,11 +231,11 @@ class Consumer {
   Shared<shape>& shared_;
   const int warp_;   // among the block's consumers
   const int group_;  // likewise
-  const Turns<shape.turns ? consumers : 1> turns_;
+  const Turns<consumers> turns_;
 
-  Cursor<shape.key_stages> key_at_;
+  Cursor<key_stages> key_at_;
   Cursor<1> value_at_;
-  Cursor<shape.query_stages> query_at_;
+  Cursor<query_stages> query_at_;
   Cursor<Shared<shape>::score_stages> score_at_;
   Cursor<writers> writer_at_;
 
