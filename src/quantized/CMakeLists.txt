@@ -1,1 +1,2 @@
 treadle_sources(kernels.cpp)
+add_subdirectory(cuda)

@@ -10,6 +10,7 @@ KernelTable<Problem> kernels() {
   static constexpr std::initializer_list<const Kernel<Problem>*> table{
 #ifdef TREADLE_WITH_CUDA
   // GGUF
+      &cuda_gguf_expanded,
 
   // EXL3
 #endif
@@ -23,6 +24,7 @@ KernelTable<Problem> kernels() {
   static constexpr std::initializer_list<const Kernel<Problem>*> table{
 #ifdef TREADLE_WITH_CUDA
   // GGUF
+      &cuda_gguf,
 
   // EXL3
 #endif

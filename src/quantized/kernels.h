@@ -10,12 +10,14 @@ namespace treadle::quantized {
 KernelTable<Problem> kernels();
 
 // Its rows in a CUDA build.
+extern const Kernel<Problem> cuda_gguf_expanded;
 
 namespace dequantize {
 
 KernelTable<Problem> kernels();
 
 // Its rows in a CUDA build.
+extern const Kernel<Problem> cuda_gguf;
 
 }  // namespace dequantize
 }  // namespace treadle::quantized

@@ -13,6 +13,10 @@ Problem folded(Problem problem) {
   return problem;
 }
 
+KernelTable<Problem> table_for(const Problem& problem) {
+  return problem.first.is_gated ? gated_kernels() : kernels();
+}
+
 }  // namespace
 
 Matrix Arena::take(DType dtype, int64_t rows, int64_t columns, Batch& batch,
@@ -42,13 +46,13 @@ Launch Arena::rest_of(const Launch& launch) const {
 }
 
 const Kernel<Problem>& kernel_to_multiply(const Problem& problem, const Device& device) {
-  return select_kernel(kernels(), folded(problem), device, nullptr);
+  return select_kernel(table_for(problem), folded(problem), device, nullptr);
 }
 
 size_t workspace_to_multiply(const Problem& problem, const Device& device) {
   const Problem simplest = folded(problem);
   size_t bytes = 0;
-  for (const Kernel<Problem>* kernel : kernels()) {
+  for (const Kernel<Problem>* kernel : table_for(problem)) {
     if (device.refuse(kernel->target) != nullptr) continue;
     bytes = std::max(bytes, kernel->workspace_bytes(simplest, device));
   }

@@ -28,8 +28,8 @@ class Arena {
   size_t bytes_ = 0;
 };
 
-// The kernel that `matmul` would choose once the problem is folded, workspace that is enough for
-// any choice, and the call itself.
+// The kernel that `matmul` or `gated_linear` would choose once the problem is folded, workspace
+// that is enough for any choice, and the call itself.
 const Kernel<Problem>& kernel_to_multiply(const Problem& problem, const Device& device);
 size_t workspace_to_multiply(const Problem& problem, const Device& device);
 void multiply(const Problem& problem, const Launch& launch);

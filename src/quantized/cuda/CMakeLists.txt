@@ -1,0 +1,2 @@
+treadle_sources(pieces.cpp)
+treadle_cuda_sources(dequantize.cu expanded.cpp)
