@@ -197,6 +197,24 @@ def other_calls() -> Iterator[Call]:
         yield "glu", [normal(6, width)], {"dim": 0}
 
 
+def gradient_calls() -> Iterator[Call]:
+    for rows, width in ((9, 3), (20000, 136), (1100, 1024), (3, 8192), (2, 4099), (2, 40000)):
+        d_out, x, weight = normal(rows, width), normal(rows, width), normal(width)
+        yield "rms_norm_backward", [d_out, x, weight], {}
+        wide = x.astype(np.float32)
+        yield "rms_norm_backward", [d_out, wide, weight], {"d_residual": wide}
+    yield "rope_backward", [normal(2, 33, 3, 40), normal(33, 16), normal(33, 16)], {}
+    for parts, size in ((2, 7), (7, 64)):
+        outs, lses = normal(parts, 2, 33, 4, size), normal(parts, 2, 4, 33).astype(np.float32)
+        lses[0, :, :, :5] = -np.inf
+        yield "merge_attention_backward", [outs[0], outs, lses], {"d_lse": lses[1]}
+    for width in (3, 40, 1032):
+        yield "gated_backward", [normal(7, width) for _ in range(3)], {}
+        yield "gated_backward", [normal(7, width) for _ in range(2)], {"activation": "gelu"}
+        yield "glu_backward", [normal(7, width), normal(7, 2 * width)], {"gate": "even"}
+        yield "glu_backward", [normal(3, width), normal(6, width)], {"dim": 0}
+
+
 def to_gpu(value: Any) -> Any:
     if isinstance(value, treadle.QuantizedKV):
         return replace(value, values=to_gpu(value.values), scales=to_gpu(value.scales))
@@ -225,7 +243,9 @@ def result_of(name: str, arrays: list[Any], options: dict[str, Any]) -> Any:
     elif name == "hadamard_quantize":
         values, scales = map(to_host, result)
         outputs = [values.reshape(*scales.shape, -1) * scales[..., None]]
-    elif name in ("hadamard_pair", "attention_backward"):
+    elif name == "merge_attention_backward":
+        outputs = [*result[0], *result[1]]
+    elif name == "hadamard_pair" or (name.endswith("_backward") and isinstance(result, tuple)):
         outputs = result
     elif "residual" in options:
         outputs = [result, options["residual"]]
@@ -269,6 +289,7 @@ def main(pattern: str = "*") -> int:
         hadamard_calls(),
         norm_calls(),
         other_calls(),
+        gradient_calls(),
     ):
         for failure in failures(call, wanted, ran):
             print(failure, flush=True)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <any>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -329,6 +330,37 @@ struct RmsNormArgs {
   const char* kernel = nullptr;
 };
 
+struct MergeAttentionBackwardArgs {
+  MergeAttentionArgs forward{};
+  Tensor d_out{}, d_lse{};
+  std::vector<Tensor> d_outs{}, d_lses{};
+  const char* kernel = nullptr;
+};
+
+struct RopeBackwardArgs {
+  RopeArgs forward{};
+  Tensor d_out{}, dx{};
+  const char* kernel = nullptr;
+};
+
+struct GluBackwardArgs {
+  GluArgs forward{};
+  Tensor d_out{}, dx{};
+  const char* kernel = nullptr;
+};
+
+struct GatedBackwardArgs {
+  GatedArgs forward{};
+  Tensor d_out{}, d_gate{}, d_value{};
+  const char* kernel = nullptr;
+};
+
+struct RmsNormBackwardArgs {
+  RmsNormArgs forward{};
+  Tensor d_out{}, d_residual{}, dx{}, d_weight{};
+  const char* kernel = nullptr;
+};
+
 // NOLINTEND(readability-redundant-member-init)
 
 namespace detail {
@@ -350,12 +382,14 @@ class Views {
     return list.data();
   }
 
-  const treadle_attention_args* operator()(const treadle_attention_args& forward) {
-    return &forward_.emplace(forward);
+  // The forward call of a backward pass.
+  template <class Args>
+  const Args* keep(const Args& forward) {
+    return &forward_.emplace<Args>(forward);
   }
 
  private:
-  std::optional<treadle_attention_args> forward_;
+  std::any forward_;
   std::array<treadle_tensor, 28> views_{};
   size_t count_ = 0;
   std::vector<std::vector<treadle_tensor>> lists_;
@@ -426,7 +460,7 @@ inline auto lower(const AttentionProbsArgs& given, Views& view) {
 inline auto lower(const AttentionBackwardArgs& given, Views& view) {
   Call call(treadle_attention_backward_args_init, treadle_attention_backward_plan,
             treadle_attention_backward);
-  call.args.forward = view(lower(given.forward, view).args);
+  call.args.forward = view.keep(lower(given.forward, view).args);
   call.args.d_out = view(given.d_out);
   call.args.d_lse = view(given.d_lse);
   call.args.dq = view(given.dq);
@@ -588,6 +622,58 @@ inline auto lower(const RmsNormArgs& given, Views& view) {
   return call;
 }
 
+inline auto lower(const MergeAttentionBackwardArgs& given, Views& view) {
+  const size_t count = given.forward.outs.size();
+  if (given.d_outs.size() != count || given.d_lses.size() != count) {
+    throw Error(TREADLE_INVALID_VALUE,
+                "merge_attention_backward: d_outs and d_lses must be as long as outs");
+  }
+  Call call(treadle_merge_attention_backward_args_init, treadle_merge_attention_backward_plan,
+            treadle_merge_attention_backward);
+  call.args.forward = view.keep(lower(given.forward, view).args);
+  call.args.d_out = view(given.d_out);
+  call.args.d_lse = view(given.d_lse);
+  call.args.d_outs = view(given.d_outs);
+  call.args.d_lses = view(given.d_lses);
+  return call;
+}
+
+inline auto lower(const RopeBackwardArgs& given, Views& view) {
+  Call call(treadle_rope_backward_args_init, treadle_rope_backward_plan, treadle_rope_backward);
+  call.args.forward = view.keep(lower(given.forward, view).args);
+  call.args.d_out = view(given.d_out);
+  call.args.dx = view(given.dx);
+  return call;
+}
+
+inline auto lower(const GluBackwardArgs& given, Views& view) {
+  Call call(treadle_glu_backward_args_init, treadle_glu_backward_plan, treadle_glu_backward);
+  call.args.forward = view.keep(lower(given.forward, view).args);
+  call.args.d_out = view(given.d_out);
+  call.args.dx = view(given.dx);
+  return call;
+}
+
+inline auto lower(const GatedBackwardArgs& given, Views& view) {
+  Call call(treadle_gated_backward_args_init, treadle_gated_backward_plan, treadle_gated_backward);
+  call.args.forward = view.keep(lower(given.forward, view).args);
+  call.args.d_out = view(given.d_out);
+  call.args.d_gate = view(given.d_gate);
+  call.args.d_value = view(given.d_value);
+  return call;
+}
+
+inline auto lower(const RmsNormBackwardArgs& given, Views& view) {
+  Call call(treadle_rms_norm_backward_args_init, treadle_rms_norm_backward_plan,
+            treadle_rms_norm_backward);
+  call.args.forward = view.keep(lower(given.forward, view).args);
+  call.args.d_out = view(given.d_out);
+  call.args.d_residual = view(given.d_residual);
+  call.args.dx = view(given.dx);
+  call.args.d_weight = view(given.d_weight);
+  return call;
+}
+
 template <class Args>
 void run(const Context& context, const Args& args, const Launch& launch) {
   Views views;
@@ -675,6 +761,30 @@ inline void gated(const Context& context, const GatedArgs& args, Launch launch =
 }
 
 inline void rms_norm(const Context& context, const RmsNormArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void merge_attention_backward(const Context& context, const MergeAttentionBackwardArgs& args,
+                                     Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void rope_backward(const Context& context, const RopeBackwardArgs& args,
+                          Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void glu_backward(const Context& context, const GluBackwardArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void gated_backward(const Context& context, const GatedBackwardArgs& args,
+                           Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void rms_norm_backward(const Context& context, const RmsNormBackwardArgs& args,
+                              Launch launch = {}) {
   detail::run(context, args, launch);
 }
 

@@ -302,11 +302,8 @@ Object gated_linear(PyObject* const* arguments) {
 
 // ---- Merging attention, and rotary embedding ----------------------------------------------------
 
-Object merge_attention(PyObject* const* arguments) {
-  const auto [outs, lses, out_dtype, out, lse, kernel] = unpack<6>(arguments);
-  Call call("merge_attention", kernel);
-  const std::vector<treadle_tensor> parts = call.inputs(outs, "outs");
-  const std::vector<treadle_tensor> sums = call.inputs(lses, "lses");
+treadle_merge_attention_args read_parts(const Call& call, const std::vector<treadle_tensor>& parts,
+                                        const std::vector<treadle_tensor>& sums) {
   if (parts.empty() || parts.size() != sums.size()) {
     call.refuse(TREADLE_INVALID_VALUE, "outs",
                 "has " + std::to_string(parts.size()) + " parts and lses has " +
@@ -316,6 +313,15 @@ Object merge_attention(PyObject* const* arguments) {
   args.outs = parts.data();
   args.lses = sums.data();
   args.count = static_cast<int64_t>(parts.size());
+  return args;
+}
+
+Object merge_attention(PyObject* const* arguments) {
+  const auto [outs, lses, out_dtype, out, lse, kernel] = unpack<6>(arguments);
+  Call call("merge_attention", kernel);
+  const std::vector<treadle_tensor> parts = call.inputs(outs, "outs");
+  const std::vector<treadle_tensor> sums = call.inputs(lses, "lses");
+  auto args = read_parts(call, parts, sums);
 
   const treadle_dtype dtype = parts[0].dtype;
   const bool alike = std::ranges::all_of(parts, [&](auto& part) { return part.dtype == dtype; });
@@ -327,6 +333,35 @@ Object merge_attention(PyObject* const* arguments) {
   args.out = first.tensor;
   args.lse = second.tensor;
   return call.finish<treadle_merge_attention_plan, treadle_merge_attention>(args, first, second);
+}
+
+// `into` has an array or None for each of d_outs and then d_lses, and so has the result.
+Object merge_attention_backward(PyObject* const* arguments) {
+  const auto [d_out, outs, lses, d_lse, into, kernel] = unpack<6>(arguments);
+  Call call("merge_attention_backward", kernel);
+  auto args = defaults(treadle_merge_attention_backward_args_init);
+  args.d_out = call.input(d_out, "d_out");
+  args.d_lse = call.optional_input(d_lse, "d_lse");
+  const std::vector<treadle_tensor> parts = call.inputs(outs, "outs");
+  const std::vector<treadle_tensor> sums = call.inputs(lses, "lses");
+  const auto forward = read_parts(call, parts, sums);
+  args.forward = &forward;
+
+  std::vector<Result> results;
+  std::vector<treadle_tensor> gradients;
+  for (const auto& [name, inputs] : {std::pair{"d_outs[", &parts}, std::pair{"d_lses[", &sums}}) {
+    for (size_t at = 0; const treadle_tensor& input : *inputs) {
+      PyObject* given = PyTuple_GetItem(into, std::ssize(results));
+      if (given == nullptr) throw ErrorSet{};
+      const std::string item = std::string(name).append(std::to_string(at++)).append("]");
+      results.push_back(call.output(given, item.c_str(), Shape(input), input.dtype));
+      gradients.push_back(*results.back().tensor);
+    }
+  }
+  args.d_outs = gradients.data();
+  args.d_lses = &gradients[parts.size()];
+  return call.finish<treadle_merge_attention_backward_plan, treadle_merge_attention_backward>(
+      args, results);
 }
 
 Object rope(PyObject* const* arguments) {
@@ -342,6 +377,23 @@ Object rope(PyObject* const* arguments) {
   const Result result = call.output(out, "out", Shape(*args.x), args.x->dtype);
   args.out = result.tensor;
   return call.finish<treadle_rope_plan, treadle_rope>(args, result);
+}
+
+Object rope_backward(PyObject* const* arguments) {
+  const auto [d_out, cos, sin, positions, interleaved, out, kernel] = unpack<7>(arguments);
+  Call call("rope_backward", kernel);
+  auto args = defaults(treadle_rope_backward_args_init);
+  args.d_out = call.input(d_out, "d_out");
+  auto forward = defaults(treadle_rope_args_init);
+  forward.cos = call.input(cos, "cos");
+  forward.sin = call.input(sin, "sin");
+  forward.positions = call.optional_input(positions, "positions");
+  forward.interleaved = call.flag(interleaved, "interleaved") ? 1 : 0;
+  args.forward = &forward;
+
+  const Result result = call.output(out, "out", Shape(*args.d_out), args.d_out->dtype);
+  args.dx = result.tensor;
+  return call.finish<treadle_rope_backward_plan, treadle_rope_backward>(args, result);
 }
 
 Object cache_append(PyObject* const* arguments) {
@@ -444,9 +496,9 @@ Object hadamard_quantize(PyObject* const* arguments) {
 
 // ---- Gated activations -------------------------------------------------------------------------
 
-Object glu(PyObject* const* arguments) {
-  const auto [x, dim, activation, gate, alpha, limit, out, kernel] = unpack<8>(arguments);
-  Call call("glu", kernel);
+// The forward and the backward pass open with the same arguments.
+treadle_glu_args read_glu(Call& call, PyObject* const* arguments) {
+  const auto [x, dim, activation, gate, alpha, limit] = unpack<6>(arguments);
   auto args = defaults(treadle_glu_args_init);
   args.x = call.input(x, "x");
   args.dim = call.integer(dim, "dim");
@@ -454,6 +506,13 @@ Object glu(PyObject* const* arguments) {
   args.gate = call.choice(gate, "gate", gates);
   args.alpha = call.real(alpha, "alpha");
   args.limit = call.real(limit, "limit");
+  return args;
+}
+
+Object glu(PyObject* const* arguments) {
+  const auto [out, kernel] = unpack<2>(arguments + 6);
+  Call call("glu", kernel);
+  auto args = read_glu(call, arguments);
 
   Shape shape(*args.x);
   const int64_t axis = args.dim < 0 ? args.dim : args.dim - shape.rank();
@@ -461,6 +520,19 @@ Object glu(PyObject* const* arguments) {
   const Result result = call.output(out, "out", shape, args.x->dtype);
   args.out = result.tensor;
   return call.finish<treadle_glu_plan, treadle_glu>(args, result);
+}
+
+Object glu_backward(PyObject* const* arguments) {
+  const auto [d_out, out, kernel] = unpack<3>(arguments + 6);
+  Call call("glu_backward", kernel);
+  const auto forward = read_glu(call, arguments);
+  auto args = defaults(treadle_glu_backward_args_init);
+  args.forward = &forward;
+  args.d_out = call.input(d_out, "d_out");
+
+  const Result result = call.output(out, "out", Shape(*forward.x), forward.x->dtype);
+  args.dx = result.tensor;
+  return call.finish<treadle_glu_backward_plan, treadle_glu_backward>(args, result);
 }
 
 Object gated(PyObject* const* arguments) {
@@ -476,6 +548,30 @@ Object gated(PyObject* const* arguments) {
   const Result result = call.output(out, "out", Shape(*args.gate), args.gate->dtype);
   args.out = result.tensor;
   return call.finish<treadle_gated_plan, treadle_gated>(args, result);
+}
+
+Object gated_backward(PyObject* const* arguments) {
+  const auto [d_out, gate, value, activation, alpha, limit, d_gate, d_value, kernel] =
+      unpack<9>(arguments);
+  Call call("gated_backward", kernel);
+  auto forward = defaults(treadle_gated_args_init);
+  forward.gate = call.input(gate, "gate");
+  forward.value = call.optional_input(value, "value");
+  forward.activation = call.choice(activation, "activation", activations);
+  forward.alpha = call.real(alpha, "alpha");
+  forward.limit = call.real(limit, "limit");
+  auto args = defaults(treadle_gated_backward_args_init);
+  args.forward = &forward;
+  args.d_out = call.input(d_out, "d_out");
+
+  const Shape shape(*forward.gate);
+  const Result first = call.output(d_gate, "d_gate", shape, forward.gate->dtype);
+  std::optional<Result> second;
+  if (forward.value != nullptr)
+    second = call.output(d_value, "d_value", shape, forward.gate->dtype);
+  args.d_gate = first.tensor;
+  args.d_value = second ? second->tensor : nullptr;
+  return call.finish<treadle_gated_backward_plan, treadle_gated_backward>(args, first, second);
 }
 
 // ---- RMS normalisation -------------------------------------------------------------------------
@@ -495,6 +591,31 @@ Object rms_norm(PyObject* const* arguments) {
   return call.finish<treadle_rms_norm_plan, treadle_rms_norm>(args, result);
 }
 
+Object rms_norm_backward(PyObject* const* arguments) {
+  const auto [d_out, x, weight, eps, weight_offset, d_residual, return_d_weight, dx, d_weight,
+              kernel] = unpack<10>(arguments);
+  Call call("rms_norm_backward", kernel);
+  auto forward = defaults(treadle_rms_norm_args_init);
+  forward.x = call.input(x, "x");
+  forward.weight = call.input(weight, "weight");
+  forward.eps = call.real(eps, "eps");
+  forward.weight_offset = call.real(weight_offset, "weight_offset");
+  auto args = defaults(treadle_rms_norm_backward_args_init);
+  args.forward = &forward;
+  args.d_out = call.input(d_out, "d_out");
+  args.d_residual = call.optional_input(d_residual, "d_residual");
+
+  const Result first = call.output(dx, "dx", Shape(*forward.x), forward.x->dtype);
+  std::optional<Result> second;
+  if (call.flag(return_d_weight, "return_d_weight")) {
+    second = call.output(d_weight, "d_weight", Shape(*forward.weight), float32);
+  }
+  args.dx = first.tensor;
+  args.d_weight = second ? second->tensor : nullptr;
+  return call.finish<treadle_rms_norm_backward_plan, treadle_rms_norm_backward>(args, first,
+                                                                                second);
+}
+
 }  // namespace
 
 PyMethodDef* operations() {
@@ -508,10 +629,15 @@ PyMethodDef* operations() {
                                 method<hadamard_pair, 13>("hadamard_pair"),
                                 method<hadamard_quantize, 7>("hadamard_quantize"),
                                 method<glu, 8>("glu"),
+                                method<glu_backward, 9>("glu_backward"),
                                 method<gated, 7>("gated"),
+                                method<gated_backward, 9>("gated_backward"),
                                 method<rms_norm, 7>("rms_norm"),
+                                method<rms_norm_backward, 10>("rms_norm_backward"),
                                 method<merge_attention, 6>("merge_attention"),
+                                method<merge_attention_backward, 6>("merge_attention_backward"),
                                 method<rope, 7>("rope"),
+                                method<rope_backward, 7>("rope_backward"),
                                 method<cache_append, 11>("cache_append"),
                                 {}};
   return table;

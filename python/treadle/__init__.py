@@ -10,6 +10,13 @@ from treadle._errors import (
     InvalidValueError,
     UnsupportedError,
 )
+from treadle._gradients import (
+    gated_backward,
+    glu_backward,
+    merge_attention_backward,
+    rms_norm_backward,
+    rope_backward,
+)
 from treadle._inspection import Device, Explanation, check, devices, explain, kernels
 from treadle._kv_cache import KVCache
 from treadle._operations import (
@@ -53,8 +60,10 @@ __all__ = [
     "devices",
     "explain",
     "gated",
+    "gated_backward",
     "gated_linear",
     "glu",
+    "glu_backward",
     "hadamard",
     "hadamard_pair",
     "hadamard_quantize",
@@ -62,6 +71,9 @@ __all__ = [
     "linear",
     "matmul",
     "merge_attention",
+    "merge_attention_backward",
     "rms_norm",
+    "rms_norm_backward",
     "rope",
+    "rope_backward",
 ]

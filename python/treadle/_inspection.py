@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from treadle import _native, _operations
+from treadle import _gradients, _native, _operations
 from treadle._errors import InvalidValueError
 from treadle._frameworks import CPU, CUDA, current_streams
 
@@ -31,6 +31,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         "gated",
         "rms_norm",
     )
+} | {
+    f"{name}_backward": getattr(_gradients, f"{name}_backward")
+    for name in ("merge_attention", "rope", "glu", "gated", "rms_norm")
 }
 
 

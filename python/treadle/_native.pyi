@@ -207,3 +207,59 @@ def attention_probs(
     kernel: _Kernel,
     /,
 ) -> Any: ...
+def glu_backward(
+    x: _Array,
+    dim: int,
+    activation: str,
+    gate: str,
+    alpha: float,
+    limit: float,
+    d_out: _Array,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def gated_backward(
+    d_out: _Array,
+    gate: _Array,
+    value: _Array,
+    activation: str,
+    alpha: float,
+    limit: float,
+    d_gate: _Array,
+    d_value: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def rms_norm_backward(
+    d_out: _Array,
+    x: _Array,
+    weight: _Array,
+    eps: float,
+    weight_offset: float,
+    d_residual: _Array,
+    return_d_weight: bool,
+    dx: _Array,
+    d_weight: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def rope_backward(
+    d_out: _Array,
+    cos: _Array,
+    sin: _Array,
+    positions: _Array,
+    interleaved: bool,
+    out: _Array,
+    kernel: _Kernel,
+    /,
+) -> Any: ...
+def merge_attention_backward(
+    d_out: _Array,
+    outs: tuple[_Array, ...],
+    lses: tuple[_Array, ...],
+    d_lse: _Array,
+    into: tuple[_Array, ...],
+    kernel: _Kernel,
+    /,
+) -> Any: ...

@@ -533,7 +533,7 @@ def merge_attention(
     `outs` and `lses` are lists, or arrays stacked on a new first axis. A row of a part whose lse is
     -inf is not read. Parts of different dtypes give float32. `out` is a pair.
     """
-    parts = _parts("outs", outs), _parts("lses", lses)
+    parts = _parts("merge_attention", "outs", outs), _parts("merge_attention", "lses", lses)
     dtype = None if out_dtype is None else dtype_name(out_dtype)
     results: tuple[Array, Array] = _eager(_native.merge_attention)(
         *parts, dtype, *_pair("merge_attention", "out", out), kernel
@@ -541,8 +541,8 @@ def merge_attention(
     return results
 
 
-def _parts(name: str, arrays: Iterable[Array]) -> tuple[Array, ...]:
+def _parts(operation: str, name: str, arrays: Iterable[Array]) -> tuple[Array, ...]:
     try:
         return tuple(arrays)
     except TypeError as error:
-        raise DTypeError(f"merge_attention: {name} must be a sequence of arrays: {error}") from None
+        raise DTypeError(f"{operation}: {name} must be a sequence of arrays: {error}") from None

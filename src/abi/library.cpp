@@ -10,10 +10,13 @@
 #include "core/versioned.h"
 #include "cpu/device.h"
 #include "cpu/threads.h"
+#include "glu/backward/kernels.h"
 #include "glu/kernels.h"
 #include "hadamard/kernels.h"
 #include "matmul/kernels.h"
+#include "merge/backward/kernels.h"
 #include "merge/kernels.h"
+#include "norm/backward/kernels.h"
 #include "norm/kernels.h"
 #include "quantized/kernels.h"
 #include "rope/kernels.h"
@@ -37,14 +40,17 @@ void for_each_table(const Visitor& visit) {
   visit(Names{"attention_probs"}, attention::probs::kernels());
   visit(Names{"cache_append"}, cache::kernels());
   visit(Names{"glu", "gated"}, glu::kernels());
+  visit(Names{"glu_backward", "gated_backward"}, glu::backward::kernels());
   visit(Names{"hadamard", "hadamard_pair", "hadamard_quantize"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());
   visit(Names{"gated_linear"}, matmul::gated_kernels());
   visit(Names{"quantized_linear"}, quantized::kernels());
   visit(Names{"dequantize"}, quantized::dequantize::kernels());
   visit(Names{"merge_attention"}, merge::kernels());
+  visit(Names{"merge_attention_backward"}, merge::backward::kernels());
   visit(Names{"rms_norm"}, norm::kernels());
-  visit(Names{"rope"}, rope::kernels());
+  visit(Names{"rms_norm_backward"}, norm::backward::kernels());
+  visit(Names{"rope", "rope_backward"}, rope::kernels());
 }
 
 [[maybe_unused]] void prepare_kernels(const Device& device) {

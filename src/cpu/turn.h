@@ -7,6 +7,7 @@
 #include "core/angles.h"
 #include "cpu/convert.h"
 #include "cpu/memory.h"
+#include "cpu/zip.h"
 
 namespace treadle::cpu::inline TREADLE_ISA {
 
@@ -24,6 +25,11 @@ struct Turns {
     copy(angles.cos, cos);
     copy(angles.sin, sin);
     count = pairs;
+  }
+
+  // Makes them the opposite angles.
+  void reverse() const {
+    for (int64_t at = 0; at < count; at += lanes) store(sin + at, -load(sin + at));
   }
 
   // Pair p is `firsts[p]` and `seconds[p]`.
@@ -48,19 +54,13 @@ struct Turns {
       Vec first = even_lanes(low, high);
       Vec second = odd_lanes(low, high);
       turn(at, first, second);
-      store_first(channels, shuffle<zipped<0>>(first, second), low_part);
-      store_first(channels + lanes, shuffle<zipped<1>>(first, second), high_part);
+      store_first(channels, zipped<0>(first, second), low_part);
+      store_first(channels + lanes, zipped<1>(first, second), high_part);
     }
   }
 
  private:
   static int lanes_of(int64_t left) { return static_cast<int>(std::min<int64_t>(left, lanes)); }
-
-  // The lane map of the lower or upper half of a0, b0, a1, b1, ...
-  template <int half>
-  static constexpr int zipped(int lane) {
-    return (half * lanes + lane) / 2 + lane % 2 * lanes;
-  }
 
   void turn(int64_t at, Vec& first, Vec& second) const {
     const Vec cosine = load(cos + at);

@@ -23,6 +23,12 @@ class Turns {
     read_floats<count>(angles.dtype, angles.sin.data, angles.sin.offset(position, pair), sin_);
   }
 
+  // Makes them the opposite angles.
+  __device__ __forceinline__ void reverse() {
+#pragma unroll
+    for (float& sine : sin_) sine = -sine;
+  }
+
   // Pair p is `firsts[p]` and `seconds[p]`.
   __device__ __forceinline__ void turn_halves(float* firsts, float* seconds) const {
 #pragma unroll

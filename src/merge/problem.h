@@ -35,6 +35,10 @@ struct Part {
   View lse;  // float32, with a channel stride of 0
   DType dtype = DType::float32;
 
+  TREADLE_HOST_DEVICE std::byte* out_at(const Index& index) const {
+    return out.data + out.offset(index) * size_of(dtype);
+  }
+
   TREADLE_HOST_DEVICE float& lse_at(const Index& index) const {
     return reinterpret_cast<float*>(lse.data)[lse.offset(index)];
   }
@@ -60,15 +64,20 @@ struct Problem {
 
   bool empty() const { return indices().elements() == 0; }
 
-  // Calls `add(part, weight)` for each part in which the row saw a key, and writes the row's lse if
-  // `index` is its first channel. Returns the factor that normalises the weights.
-  template <class Add>
-  TREADLE_HOST_DEVICE float weigh(const Index& index, const Add& add) const {
+  TREADLE_HOST_DEVICE float largest_lse(const Index& index) const {
     float top = no_keys;
     for (int at = 0; at < count; ++at) {
       const float lse = parts[at].lse_at(index);
       top = lse > top ? lse : top;
     }
+    return top;
+  }
+
+  // Calls `add(part, weight)` for each part in which the row saw a key, and writes the row's lse if
+  // `index` is its first channel. Returns the factor that normalises the weights.
+  template <class Add>
+  TREADLE_HOST_DEVICE float weigh(const Index& index, const Add& add) const {
+    const float top = largest_lse(index);
     float sum = 0;
     for (int at = 0; at < count; ++at) {
       const float lse = parts[at].lse_at(index);

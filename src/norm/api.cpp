@@ -1,10 +1,12 @@
-// The C entry points of `rms_norm`, and the checks that every caller and back end shares.
+// The C entry points of `rms_norm` and `rms_norm_backward`, and the checks that they share.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
+#include "core/like.h"
 #include "core/operation.h"
 #include "core/overlap.h"
+#include "norm/backward/kernels.h"
 #include "norm/kernels.h"
 
 namespace treadle::norm {
@@ -20,10 +22,29 @@ void check_options(const treadle_rms_norm_args& args) {
 
 void check_residual(const Tensor& residual, const Tensor& x) {
   if (residual.dtype != x.dtype && residual.dtype != DType::float32) {
-    fail(TREADLE_INVALID_DTYPE, "residual is ", residual.dtype, ", but must be ", x.dtype,
-         x.dtype == DType::float32 ? " as x is" : " as x is, or float32");
+    fail(TREADLE_INVALID_DTYPE, residual.name, " is ", residual.dtype, ", but must be ", x.dtype,
+         " as ", x.name, x.dtype == DType::float32 ? " is" : " is, or float32");
   }
   require_shape(residual, x.sizes());
+}
+
+void check_rows(const Tensor& x, const Tensor& weight) {
+  require_float(x);
+  require(x.rank >= 1, x.name, " has shape [], but must have an axis to normalise");
+  require_float(weight);
+  require_shape(weight, x.sizes().last(1));
+}
+
+Weight weight_of(const Tensor& weight, const treadle_rms_norm_args& args) {
+  return {.data = weight.data,
+          .stride = weight.shape[0] > 1 ? weight.stride[0] : 1,
+          .dtype = weight.dtype,
+          .offset = static_cast<float>(args.weight_offset)};
+}
+
+Scaling scaling_of(const Tensor& weight, const treadle_rms_norm_args& args) {
+  return {.inverse_columns = 1 / static_cast<float>(std::max<int64_t>(weight.shape[0], 1)),
+          .eps = static_cast<float>(args.eps)};
 }
 
 Problem validate(const treadle_rms_norm_args& args, const TensorReader& reader) {
@@ -31,13 +52,9 @@ Problem validate(const treadle_rms_norm_args& args, const TensorReader& reader) 
   const Tensor weight = reader.required(args.weight, "weight");
   const Tensor residual = reader.optional(args.residual, "residual");
   const Tensor out = reader.required(args.out, "out");
-  require_float(x);
-  require(x.rank >= 1, "x has shape [], but must have an axis to normalise");
-  require_float(weight);
-  require_shape(weight, x.sizes().last(1));
+  check_rows(x, weight);
   if (residual) check_residual(residual, x);
-  require_same_dtype(out, x);
-  require_shape(out, x.sizes());
+  require_like(out, x);
   check_options(args);
   if (!reader.planning()) {
     const Tensor absent;
@@ -46,24 +63,69 @@ Problem validate(const treadle_rms_norm_args& args, const TensorReader& reader) 
   }
 
   const Tensor& normalised = residual ? residual : x;
-  const int64_t columns = weight.shape[0];
   return {.dtype = x.dtype,
           .residual_dtype = normalised.dtype,
           .has_residual = static_cast<bool>(residual),
           .out = out.data,
           .x = x.data,
           .residual = residual.data,
-          .weight = {.data = weight.data,
-                     .stride = columns > 1 ? weight.stride[0] : 1,
-                     .dtype = weight.dtype,
-                     .offset = static_cast<float>(args.weight_offset)},
-          .scaling = {.inverse_columns = 1 / static_cast<float>(std::max<int64_t>(columns, 1)),
-                      .eps = static_cast<float>(args.eps)},
+          .weight = weight_of(weight, args),
+          .scaling = scaling_of(weight, args),
           .loops = merge_axes(std::array{&out, &x, &normalised}, LastAxis::is_row)};
 }
 
 constexpr Operation<treadle_rms_norm_args, Problem> operation{
     .name = "rms_norm", .defaults = {.eps = 1e-6}, .validate = validate, .kernels = kernels};
+
+// ---- Backward ----------------------------------------------------------------------------------
+
+backward::Problem validate_backward(const treadle_rms_norm_backward_args& args,
+                                    const TensorReader& reader) {
+  const Tensor d_out = reader.required(args.d_out, "d_out");
+  const auto forward = read_struct(args.forward, "forward", operation.defaults);
+  const Tensor x = forward.residual != nullptr ? reader.required(forward.residual, "residual")
+                                               : reader.required(forward.x, "x");
+  const Tensor weight = reader.required(forward.weight, "weight");
+  const Tensor d_residual = reader.optional(args.d_residual, "d_residual");
+  const Tensor dx = reader.required(args.dx, "dx");
+  const Tensor d_weight = reader.optional(args.d_weight, "d_weight");
+  check_rows(x, weight);
+  require_float(d_out);
+  require_shape(d_out, x.sizes());
+  check_residual(x, d_out);
+  if (d_residual) require_like(d_residual, x);
+  require_like(dx, x);
+  if (d_weight) {
+    require_dtype(d_weight, DType::float32);
+    require_shape(d_weight, weight.sizes());
+  }
+  check_options(forward);
+  if (!reader.planning()) {
+    require_no_overlap(dx, {&d_out, &x, &weight, &d_residual});
+    require_no_overlap(d_weight, {&d_out, &x, &weight, &d_residual, &dx});
+  }
+
+  const Tensor& bypass = d_residual ? d_residual : x;
+  return {.dtype = x.dtype,
+          .d_out_dtype = d_out.dtype,
+          .has_d_residual = static_cast<bool>(d_residual),
+          .has_d_weight = static_cast<bool>(d_weight),
+          .dx = dx.data,
+          .x = x.data,
+          .d_out = d_out.data,
+          .d_residual = bypass.data,
+          .d_weight = reinterpret_cast<float*>(d_weight.data),
+          .d_weight_stride = d_weight.stride[0],
+          .weight = weight_of(weight, forward),
+          .scaling = scaling_of(weight, forward),
+          .loops = merge_axes(std::array{&dx, &x, &d_out, &bypass}, LastAxis::is_row)};
+}
+
+constexpr Operation<treadle_rms_norm_backward_args, backward::Problem> backward_operation{
+    .name = "rms_norm_backward",
+    .defaults = {},
+    .validate = validate_backward,
+    .kernels = backward::kernels};
 
 }  // namespace
 }  // namespace treadle::norm
@@ -80,4 +142,20 @@ treadle_status treadle_rms_norm_plan(treadle_context* context, const treadle_rms
 treadle_status treadle_rms_norm(treadle_context* context, const treadle_rms_norm_args* args,
                                 const treadle_launch* launch) {
   return treadle::norm::operation.run(context, args, launch);
+}
+
+void treadle_rms_norm_backward_args_init(treadle_rms_norm_backward_args* args, size_t struct_size) {
+  treadle::norm::backward_operation.init(args, struct_size);
+}
+
+treadle_status treadle_rms_norm_backward_plan(treadle_context* context,
+                                              const treadle_rms_norm_backward_args* args,
+                                              treadle_plan* plan) {
+  return treadle::norm::backward_operation.plan(context, args, plan);
+}
+
+treadle_status treadle_rms_norm_backward(treadle_context* context,
+                                         const treadle_rms_norm_backward_args* args,
+                                         const treadle_launch* launch) {
+  return treadle::norm::backward_operation.run(context, args, launch);
 }

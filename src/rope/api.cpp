@@ -1,4 +1,4 @@
-// The C entry points of `rope`, and the checks that every caller and back end shares.
+// The C entry points of `rope` and `rope_backward`, and the checks that they share.
 #include <array>
 
 #include "core/operation.h"
@@ -32,18 +32,18 @@ Rest rest_of(const Tensor& out, const Tensor& x, int64_t first) {
   return {to.data, from.data, merge_axes(std::array{&to, &from}, LastAxis::is_row)};
 }
 
-Problem validate(const treadle_rope_args& args, const TensorReader& reader) {
-  const Tensor x = reader.required(args.x, "x");
+// Reads all of `args` but its own x and out.
+Problem problem_of(const treadle_rope_args& args, const Tensor& x, const Tensor& out,
+                   const TensorReader& reader) {
   const Tensor cos = reader.required(args.cos, "cos");
   const Tensor sin = reader.required(args.sin, "sin");
   const Tensor positions = reader.optional(args.positions, "positions");
   require_float(x);
-  require(x.rank == 3 || x.rank == 4, "x has shape ", x.sizes(),
+  require(x.rank == 3 || x.rank == 4, x.name, " has shape ", x.sizes(),
           ", but must be [batch, tokens, heads, head size] or [tokens, heads, head size]");
   const Angles angles = read_angles(x, cos, sin, positions, reader);
   require(args.reserved == 0, "reserved is ", args.reserved, ", but must be zero");
 
-  const Tensor out = reader.required(args.out, "out");
   require_same_dtype(out, x);
   require_shape(out, x.sizes());
   if (!reader.planning()) {
@@ -69,8 +69,24 @@ Problem validate(const treadle_rope_args& args, const TensorReader& reader) {
           .rest = rest_of(out, x, 2 * pairs)};
 }
 
+Problem validate(const treadle_rope_args& args, const TensorReader& reader) {
+  const Tensor x = reader.required(args.x, "x");
+  return problem_of(args, x, reader.required(args.out, "out"), reader);
+}
+
+Problem validate_backward(const treadle_rope_backward_args& args, const TensorReader& reader) {
+  const Tensor d_out = reader.required(args.d_out, "d_out");
+  const Tensor dx = reader.required(args.dx, "dx");
+  Problem problem = problem_of(read_struct(args.forward, "forward"), d_out, dx, reader);
+  problem.reversed = true;
+  return problem;
+}
+
 constexpr Operation<treadle_rope_args, Problem> operation{
     .name = "rope", .defaults = {}, .validate = validate, .kernels = kernels};
+
+constexpr Operation<treadle_rope_backward_args, Problem> backward_operation{
+    .name = "rope_backward", .defaults = {}, .validate = validate_backward, .kernels = kernels};
 
 }  // namespace
 }  // namespace treadle::rope
@@ -87,4 +103,20 @@ treadle_status treadle_rope_plan(treadle_context* context, const treadle_rope_ar
 treadle_status treadle_rope(treadle_context* context, const treadle_rope_args* args,
                             const treadle_launch* launch) {
   return treadle::rope::operation.run(context, args, launch);
+}
+
+void treadle_rope_backward_args_init(treadle_rope_backward_args* args, size_t struct_size) {
+  treadle::rope::backward_operation.init(args, struct_size);
+}
+
+treadle_status treadle_rope_backward_plan(treadle_context* context,
+                                          const treadle_rope_backward_args* args,
+                                          treadle_plan* plan) {
+  return treadle::rope::backward_operation.plan(context, args, plan);
+}
+
+treadle_status treadle_rope_backward(treadle_context* context,
+                                     const treadle_rope_backward_args* args,
+                                     const treadle_launch* launch) {
+  return treadle::rope::backward_operation.run(context, args, launch);
 }

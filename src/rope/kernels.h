@@ -1,4 +1,4 @@
-// The kernel table of `rope`.
+// The kernel table of `rope` and `rope_backward`.
 #pragma once
 
 #include "core/kernel.h"

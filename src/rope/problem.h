@@ -1,4 +1,4 @@
-// A valid call of `rope`: pairs of channels to turn, and the remaining channels to copy.
+// A valid call of `rope` or `rope_backward`: pairs of channels to turn, and others to copy.
 #pragma once
 
 #include <cstddef>
@@ -23,6 +23,7 @@ struct Rest {
 struct Problem {
   DType dtype = DType::float32;
   bool interleaved = false;
+  bool reversed = false;     // turns by the opposite angles
   std::byte* out = nullptr;  // may be `x`
   const std::byte* x = nullptr;
   Loops<operand_count> pairs;  // a row is one head's pairs; offsets are of their first channels

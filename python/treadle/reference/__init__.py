@@ -19,6 +19,13 @@ from .hadamard import dequantize_blocks, hadamard, hadamard_quantize
 from .merging import merge_attention
 from .norm import rms_norm
 from .products import gated_linear, linear, matmul
+from .rowwise_gradients import (
+    gated_backward,
+    glu_backward,
+    merge_attention_backward,
+    rms_norm_backward,
+    rope_backward,
+)
 from .softmax import attention, attention_probs, attention_with_lse
 
 __all__ = [
@@ -34,16 +41,21 @@ __all__ = [
     "dtype_name",
     "float64",
     "gated",
+    "gated_backward",
     "gated_linear",
     "glu",
+    "glu_backward",
     "hadamard",
     "hadamard_quantize",
     "linear",
     "matmul",
     "merge_attention",
+    "merge_attention_backward",
     "quantize",
     "read_slots",
     "rms_norm",
+    "rms_norm_backward",
     "rope",
+    "rope_backward",
     "to_numpy",
 ]

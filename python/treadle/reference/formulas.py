@@ -72,15 +72,20 @@ def gated(
     return expect(lambda step: gating(step, g, v, activation, alpha, limit), dtype_name(gate.dtype))
 
 
-def glu(
-    x: Array, dim: int = -1, *, activation: str = "sigmoid", gate: str = "second", **options: float
-) -> Expected:
-    """`gated` of the two parts of axis `dim`."""
+def glu_parts(x: Array, dim: int, gate: str) -> list[tuple[slice, ...]]:
+    """The indices of `glu`'s gates and of its values."""
     half = x.shape[dim] // 2
     parts = {
         "first": (slice(None, half), slice(half, None)),
         "second": (slice(half, None), slice(None, half)),
         "even": (slice(0, None, 2), slice(1, None, 2)),
     }[gate]
-    gates, values = (x[(slice(None),) * (dim % x.ndim) + (part,)] for part in parts)
+    return [(slice(None),) * (dim % x.ndim) + (part,) for part in parts]
+
+
+def glu(
+    x: Array, dim: int = -1, *, activation: str = "sigmoid", gate: str = "second", **options: float
+) -> Expected:
+    """`gated` of the two parts of axis `dim`."""
+    gates, values = (x[part] for part in glu_parts(x, dim, gate))
     return gated(gates, values, activation=activation, **options)

@@ -3,16 +3,12 @@
 
 #include "attention/backward/kernels.h"
 #include "attention/inputs.h"
+#include "core/like.h"
 #include "core/operation.h"
 #include "core/overlap.h"
 
 namespace treadle::attention::backward {
 namespace {
-
-void require_like(const Tensor& gradient, const Tensor& input) {
-  require_same_dtype(gradient, input);
-  require_shape(gradient, input.sizes());
-}
 
 // The input's last axis is number `last_axis` of [sequence, head, query, key].
 ScoreGradient score_gradient_of(const Tensor& gradient, const Tensor& input, int last_axis) {

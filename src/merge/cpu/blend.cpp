@@ -14,17 +14,13 @@ using cpu::Vec;
 
 constexpr int64_t longest_copy = 256;
 
-std::byte* address(const Part& part, const Index& index) {
-  return part.out.data + part.out.offset(index) * size_of(part.dtype);
-}
-
 void blend_elements(const Problem& problem, int64_t begin, int64_t end) {
   alignas(Vec) std::array<float, longest_copy> values{};
   alignas(Vec) std::array<float, longest_copy> sums{};
   cpu::for_each_run(problem.indices(), begin, end, longest_copy, [&](const auto& run) {
     std::fill_n(sums.begin(), round_up(run.count, lanes), 0.0F);
     const float factor = problem.weigh(run.offsets, [&](const Part& part, float weight) {
-      cpu::read_floats(part.dtype, address(part, run.offsets), part.out.stride[channel_axis],
+      cpu::read_floats(part.dtype, part.out_at(run.offsets), part.out.stride[channel_axis],
                        run.count, values.data());
       for (int64_t at = 0; at < run.count; at += lanes) {
         const Vec sum = cpu::fma(cpu::splat(weight), cpu::load(&values[at]), cpu::load(&sums[at]));
@@ -35,7 +31,7 @@ void blend_elements(const Problem& problem, int64_t begin, int64_t end) {
       cpu::store(&sums[at], cpu::load(&sums[at]) * factor);
     }
     const Part& result = problem.result;
-    cpu::write_floats(result.dtype, address(result, run.offsets), result.out.stride[channel_axis],
+    cpu::write_floats(result.dtype, result.out_at(run.offsets), result.out.stride[channel_axis],
                       run.count, sums.data());
   });
 }

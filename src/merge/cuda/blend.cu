@@ -1,15 +1,13 @@
 // Merges attention results on the GPU. A thread sums `width` channels of a row over the parts.
-#include <algorithm>
-
 #include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
+#include "merge/cuda/packs.h"
 #include "merge/kernels.h"
 
 namespace treadle::merge {
 namespace {
 
 constexpr int threads = 128;
-constexpr int dense_width = cuda::widest_pack<cuda::Float16>;
 
 struct Params {
   Problem problem;
@@ -51,20 +49,8 @@ void run(const Problem& problem, const Launch& launch) {
   });
 }
 
-bool has_aligned_rows(const Part& part) {
-  const int step = cuda::widest_access / size_of(part.dtype);
-  const Index& stride = part.out.stride;
-  return stride[channel_axis] == 1 && cuda::is_aligned(part.out.data) &&
-         std::all_of(stride.begin() + head_axis, stride.end(),
-                     [&](int64_t outer) { return outer % step == 0; });
-}
-
 const char* refuse_dense(const Problem& problem, const Device& /*device*/) {
-  if (problem.shape[channel_axis] % dense_width != 0) return "needs a head size that 8 divides";
-  const bool aligned =
-      has_aligned_rows(problem.result) &&
-      std::all_of(problem.parts.begin(), problem.parts.begin() + problem.count, has_aligned_rows);
-  return aligned ? nullptr : "needs dense rows that are aligned to 16 bytes";
+  return refuse_packs(problem);
 }
 
 template <int width>

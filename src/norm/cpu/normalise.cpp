@@ -5,41 +5,11 @@
 #include "cpu/runs.h"
 #include "cpu/scratch.h"
 #include "cpu/simd.h"
+#include "norm/cpu/row.h"
 #include "norm/kernels.h"
 
 namespace treadle::norm::TREADLE_ISA {
 namespace {
-
-using cpu::lanes;
-using cpu::Vec;
-
-// Sums are carried in float64 from one such stretch to the next, so long rows lose no accuracy.
-constexpr int64_t longest_stretch = 16384;
-
-template <class Element, bool dense>
-struct Row {
-  Element* data;
-  int64_t stride;
-
-  TREADLE_INLINE Vec load(int64_t at, int count) const {
-    if constexpr (!dense) return cpu::load_strided(data + at * stride, stride, count);
-    cpu::prefetch_ahead(data + at);
-    return count == lanes ? cpu::load(data + at) : cpu::load_first(data + at, count);
-  }
-
-  TREADLE_INLINE void store(int64_t at, int count, Vec v) const {
-    if constexpr (!dense) return cpu::store_strided(data + at * stride, stride, v, count);
-    cpu::prefetch_ahead(data + at);
-    count == lanes ? cpu::store(data + at, v) : cpu::store_first(data + at, v, count);
-  }
-};
-
-// Calls `body(at, count)`. Only the last call can have fewer than `lanes` elements.
-template <class Body>
-TREADLE_INLINE void for_each_vector(int64_t at, int64_t end, const Body& body) {
-  for (; at + lanes <= end; at += lanes) body(at, lanes);
-  if (at < end) body(at, static_cast<int>(end - at));
-}
 
 // Of what `values(at, count)` returns, which is called once for each vector.
 template <class Values>
@@ -111,13 +81,8 @@ void run(const Problem& problem, const Launch& launch) {
   const auto& loops = problem.loops;
   const int64_t columns = loops.columns();
 
-  // The weights as floats with their offset, padded to whole vectors.
-  const Weight& weight = problem.weight;
   const cpu::Scratch<float> weights(round_up(columns, lanes));
-  cpu::read_floats(weight.dtype, weight.data, weight.stride, columns, weights.data());
-  for_each_vector(0, columns, [&](int64_t at, int count) TREADLE_INLINE_LAMBDA {
-    cpu::store(&weights[at], cpu::load_first(&weights[at], count) + weight.offset);
-  });
+  read_weights(problem.weight, columns, weights.data());
 
   const auto normalise =
       problem.has_dense_rows() ? row_function<true>(problem) : row_function<false>(problem);

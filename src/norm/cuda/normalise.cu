@@ -3,7 +3,7 @@
 #include "cuda/convert.cuh"
 #include "cuda/instructions.cuh"
 #include "cuda/launch.cuh"
-#include "norm/cuda/team.h"
+#include "norm/cuda/team_sums.cuh"
 #include "norm/kernels.h"
 
 namespace treadle::norm {
@@ -12,8 +12,6 @@ namespace {
 constexpr int packs_per_thread = 4;
 constexpr int dense_width = 8;  // elements of any dtype that fill whole 16-byte accesses
 constexpr int line_bytes = 128;
-
-static_assert(Team::warp == cuda::warp_size);
 
 struct Params {
   std::byte* out;
@@ -31,32 +29,12 @@ struct Params {
 
 // ---- A row's factor ----------------------------------------------------------------------------
 
-// Over each aligned run of `lanes` lanes, or the whole warp. All of a run get the same bits.
-__device__ __forceinline__ float lane_sum(float value, uint32_t lanes) {
-#pragma unroll
-  for (uint32_t distance = Team::warp / 2; distance > 0; distance /= 2) {
-    const float other = __shfl_xor_sync(cuda::all_lanes, value, distance);
-    value += distance < lanes ? other : 0;
-  }
-  return value;
-}
-
-// `of_warps` is shared memory that no other sum uses.
-__device__ __forceinline__ float team_sum(float value, const Team& team, float* of_warps) {
-  value = lane_sum(value, team.size());
-  if (team.size() <= Team::warp) return value;
-  const uint32_t lane = threadIdx.x % Team::warp;
-  if (lane == 0) of_warps[threadIdx.x / Team::warp] = value;
-  __syncthreads();
-  return lane_sum(lane < team.size() / Team::warp ? of_warps[lane] : 0, Team::warp);
-}
-
 // `own_squares(shrink)` sums (value * shrink)^2 over this thread's part of its row. Every thread of
 // the block must call this, also those that have no row.
 template <class Squares>
 __device__ __forceinline__ float row_factor(const Params& params, const Squares& own_squares) {
-  __shared__ float of_warps[2][Team::most_threads / Team::warp];
-  const float squares = team_sum(own_squares(1.0F), params.team, of_warps[0]);
+  __shared__ WarpSums<1> of_warps[2];
+  const float squares = team_sums<1>({own_squares(1.0F)}, params.team, of_warps[0])[0];
   const bool overflows = params.scaling.overflows(squares);
 
   // The warps of one team agree on this. Teams that share a warp need the vote to stay together.
@@ -64,7 +42,8 @@ __device__ __forceinline__ float row_factor(const Params& params, const Squares&
     return params.scaling.factor(squares, 1);
   }
   const float shrink = overflows ? Scaling::shrunk : 1;
-  return params.scaling.factor(team_sum(own_squares(shrink), params.team, of_warps[1]), shrink);
+  const float shrunk_squares = team_sums<1>({own_squares(shrink)}, params.team, of_warps[1])[0];
+  return params.scaling.factor(shrunk_squares, shrink);
 }
 
 template <int width, class Values>

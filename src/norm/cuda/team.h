@@ -29,6 +29,7 @@ class Team {
     rows_per_block_ = size_ <= warp ? shared_block / size_ : 1;
   }
 
+  uint32_t rows_per_block() const { return rows_per_block_; }
   uint32_t block_threads() const { return size_ * rows_per_block_; }
   uint32_t blocks(uint32_t rows) const { return ceil_div(rows, rows_per_block_); }
 
@@ -47,8 +48,9 @@ class Team {
 };
 
 // The same loops with one element for each row.
-inline Loops<operand_count> row_starts(const Loops<operand_count>& loops) {
-  Loops<operand_count> starts{.depth = std::max(loops.depth - 1, 1), .loop = {{{.size = 1}}}};
+template <size_t operands>
+Loops<operands> row_starts(const Loops<operands>& loops) {
+  Loops<operands> starts{.depth = std::max(loops.depth - 1, 1), .loop = {{{.size = 1}}}};
   std::copy(loops.loop.begin() + 1, loops.loop.begin() + loops.depth, starts.loop.begin());
   return starts;
 }

@@ -16,12 +16,14 @@ constexpr int64_t most_pairs = 256;
 // The cosines and sines that were last asked for, which a token's other heads will want too.
 class LatestTurns {
  public:
-  explicit LatestTurns(const Angles& angles) : angles_(angles) {}
+  LatestTurns(const Angles& angles, bool reversed) : angles_(angles), reversed_(reversed) {}
 
   const cpu::Turns& of(const cpu::Run<operand_count>& run) {
     const int64_t position = angles_.position(run.offsets[token_operand]);
     const std::array wanted{position, run.column, run.count};
-    if (wanted != held_) turns_.read(angles_, position, run.column, run.count);
+    if (wanted == held_) return turns_;
+    turns_.read(angles_, position, run.column, run.count);
+    if (reversed_) turns_.reverse();
     held_ = wanted;
     return turns_;
   }
@@ -31,6 +33,7 @@ class LatestTurns {
   alignas(Vec) std::array<float, most_pairs> sin_{};
   cpu::Turns turns_{cos_.data(), sin_.data()};
   const Angles& angles_;
+  bool reversed_;
   std::array<int64_t, 3> held_{};
 };
 
@@ -41,7 +44,7 @@ void turn_pairs(const Problem& problem, int64_t begin, int64_t end) {
   const int64_t x_partner = problem.partner[x_operand];
   const int64_t out_stride = problem.pairs.column_stride(out_operand);
   const int64_t x_stride = problem.pairs.column_stride(x_operand);
-  LatestTurns latest(problem.angles);
+  LatestTurns latest(problem.angles, problem.reversed);
   alignas(Vec) std::array<float, 2 * most_pairs> channels{};
   float* const firsts = channels.data();
   float* const seconds = firsts + most_pairs;

@@ -19,6 +19,7 @@ struct TurnParams {
   Offsets<2> second_pack;  // from the first
   Angles angles;
   bool interleaved;
+  bool reversed;
   cuda::Fault* fault;
   cuda::Walk<operand_count> walk;
 };
@@ -42,7 +43,8 @@ __global__ void __launch_bounds__(threads) turn_kernel(const __grid_constant__ T
     return;
   }
 
-  const cuda::Turns<width> turns(angles, position, at(pair_operand));
+  cuda::Turns<width> turns(angles, position, at(pair_operand));
+  if (params.reversed) turns.reverse();
   float channels[2 * width];
   cuda::unpack(first, channels);
   cuda::unpack(second, channels + width);
@@ -90,6 +92,7 @@ void turn_pairs(const Problem& problem, const Launch& launch) {
                                             packs_apart * problem.partner[x_operand]},
                             .angles = problem.angles,
                             .interleaved = problem.interleaved,
+                            .reversed = problem.reversed,
                             .fault = cuda::context_of(launch).fault_flag(),
                             .walk = {slice.loops, width}};
     cuda::launch_kernel(turn_kernel<Element, width>, grid_for(params.walk.packs()), launch, params);

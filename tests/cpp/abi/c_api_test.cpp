@@ -33,6 +33,11 @@ static_assert(offsetof(treadle_hadamard_pair_args, transpose) == 104);
 static_assert(offsetof(treadle_hadamard_quantize_args, block) == 48);
 static_assert(offsetof(treadle_glu_args, limit) == 56);
 static_assert(offsetof(treadle_gated_args, limit) == 56);
+static_assert(offsetof(treadle_merge_attention_backward_args, d_lses) == 48);
+static_assert(offsetof(treadle_rope_backward_args, dx) == 32);
+static_assert(offsetof(treadle_rms_norm_backward_args, d_weight) == 48);
+static_assert(offsetof(treadle_glu_backward_args, dx) == 32);
+static_assert(offsetof(treadle_gated_backward_args, d_value) == 40);
 
 void expect_failure(treadle_status got, treadle_status wanted, const std::string& words) {
   EXPECT_EQ(got, wanted) << words;

@@ -229,6 +229,67 @@ TEST(CppApi, RmsNorm) {
   EXPECT_THAT(x, is_near({2.5, -15}));
 }
 
+TEST(CppApi, RmsNormBackwardReadsTheResidualInPlaceOfX) {
+  const Floats sum{1, -3};
+  const Floats weight{3, 3};
+  const Floats d_out{4, 0};
+  const Floats d_residual{10, 20};
+  Floats dx(2);
+  Floats d_weight(2);
+  rms_norm_backward(
+      Context(),
+      {.forward = {.weight = view(weight), .residual = view(sum), .eps = 11, .weight_offset = 1},
+       .d_out = view(d_out),
+       .d_residual = view(d_residual),
+       .dx = view(dx),
+       .d_weight = view(d_weight)});
+  EXPECT_THAT(dx, is_near({13.875, 20.375}));
+  EXPECT_THAT(d_weight, is_near({1, 0}));
+}
+
+TEST(CppApi, GatesBackward) {
+  const Context context;
+  const Floats x{2, 3};
+  const Floats d_out{10, 100};
+  Floats first(2);
+  Floats second(2);
+  gated_backward(
+      context, {.forward = {.gate = view(x), .value = view(d_out), .activation = Activation::relu},
+                .d_out = view(d_out),
+                .d_gate = view(first),
+                .d_value = view(second)});
+  EXPECT_EQ(first, (Floats{100, 10000}));
+  EXPECT_EQ(second, (Floats{20, 300}));
+  glu_backward(context, {.forward = {.x = view(x), .activation = Activation::relu},
+                         .d_out = Tensor(d_out.data(), float32, {1}),
+                         .dx = view(first)});
+  EXPECT_EQ(first, (Floats{30, 20}));
+}
+
+TEST(CppApi, RopeAndMergeBackward) {
+  const Context context;
+  const Floats d_out{1, 2};
+  const Floats zero_one{0, 1};
+  Floats dx(2);
+  const Tensor arriving(d_out.data(), float32, {1, 1, 2});
+  const Tensor result(dx.data(), float32, {1, 1, 2});
+  const Tensor zero(zero_one.data(), float32, {1, 1});
+  const Tensor one(&zero_one[1], float32, {1, 1});
+  rope_backward(context, {.forward = {.cos = zero, .sin = one}, .d_out = arriving, .dx = result});
+  EXPECT_EQ(dx, (Floats{2, -1}));
+
+  float d_lse = 0;
+  MergeAttentionBackwardArgs merge{.forward = {.outs = {arriving}, .lses = {zero}},
+                                   .d_out = arriving,
+                                   .d_lse = one,
+                                   .d_outs = {result}};
+  EXPECT_THROW(merge_attention_backward(context, merge), Error);
+  merge.d_lses = {Tensor(&d_lse, float32, {1, 1})};
+  merge_attention_backward(context, merge);
+  EXPECT_EQ(dx, d_out);
+  EXPECT_EQ(d_lse, 1);
+}
+
 TEST(CppApi, AttentionProbs) {
   const Context context;
   const Floats zeros(2);

@@ -115,12 +115,60 @@ void bind_gated(treadle_gated_args& args, Operands& operands) {
   args.activation = TREADLE_ACTIVATION_RELU;
 }
 
+// d_outs fills the first half of the output, and d_lses the second.
+void bind_merge_attention_backward(treadle_merge_attention_backward_args& args,
+                                   Operands& operands) {
+  auto& forward = operands.forward(treadle_merge_attention_args_init);
+  args.forward = &forward;
+  args.d_out = forward.outs = operands.in({side, side / 4, 2});
+  args.d_lse = forward.lses = operands.in({side / 4, side}, float32);
+  forward.count = 1;
+  args.d_outs = operands.out({side, side / 4, 2});
+  args.d_lses = operands.out({side / 4, side}, elements / 2, float32);
+}
+
+void bind_rope_backward(treadle_rope_backward_args& args, Operands& operands) {
+  auto& forward = operands.forward(treadle_rope_args_init);
+  bind_rope(forward, operands);
+  args.forward = &forward;
+  args.d_out = forward.x;
+  args.dx = forward.out;
+}
+
+// A d_out that is parallel to x adds next to nothing to d_residual.
+void bind_rms_norm_backward(treadle_rms_norm_backward_args& args, Operands& operands) {
+  auto& forward = operands.forward(treadle_rms_norm_args_init);
+  bind_rms_norm(forward, operands);
+  args.forward = &forward;
+  args.d_out = args.d_residual = forward.x;
+  args.dx = forward.out;
+}
+
+void bind_glu_backward(treadle_glu_backward_args& args, Operands& operands) {
+  auto& forward = operands.forward(treadle_glu_args_init);
+  forward.x = operands.in({side, side});
+  forward.activation = TREADLE_ACTIVATION_RELU;
+  args.forward = &forward;
+  args.d_out = operands.in({side, side / 2});
+  args.dx = operands.out({side, side});
+}
+
+void bind_gated_backward(treadle_gated_backward_args& args, Operands& operands) {
+  auto& forward = operands.forward(treadle_gated_args_init);
+  args.d_out = forward.gate = forward.value = operands.in({side / 2, side});
+  forward.activation = TREADLE_ACTIVATION_RELU;
+  args.forward = &forward;
+  args.d_gate = operands.out({side / 2, side});
+  args.d_value = operands.out({side / 2, side}, elements / 2);
+}
+
 float mean(float input, int64_t /*index*/) { return input; }
 float uniform(float /*input*/, int64_t /*index*/) { return 1.0F / side; }
 float dot(float input, int64_t /*index*/) { return side * input * input; }
 float dot_squared(float input, int64_t index) { return dot(input, index) * dot(input, index); }
 float impulses(float input, int64_t index) { return index % hadamard_block == 0 ? 4 * input : 0; }
 float turned(float input, int64_t index) { return index % 2 == 0 ? 0 : 2 * input * input; }
+float turned_back(float input, int64_t index) { return turned(input, index + 1); }
 float square(float input, int64_t /*index*/) { return input * input; }
 
 // The codes 127, 0, 0, 0 of each block and then the scales, read as if they were bfloat16.
@@ -149,7 +197,12 @@ const std::vector<Operation>& operations() {
                                DESCRIBE(hadamard_pair, impulses),
                                DESCRIBE(hadamard_quantize, quantized),
                                DESCRIBE(glu, square),
-                               DESCRIBE(gated, square)};
+                               DESCRIBE(gated, square),
+                               DESCRIBE(merge_attention_backward, mean),
+                               DESCRIBE(rope_backward, turned_back),
+                               DESCRIBE(rms_norm_backward, mean),
+                               DESCRIBE(glu_backward, square),
+                               DESCRIBE(gated_backward, square)};
   return all;
 }
 

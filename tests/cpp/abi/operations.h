@@ -5,6 +5,7 @@
 
 #include <gtest/gtest.h>
 
+#include <any>
 #include <array>
 #include <bit>
 #include <cstddef>
@@ -54,6 +55,14 @@ class Operands {
     return view(output_ != nullptr ? output_ + start : nullptr, shape, dtype);
   }
 
+  // The forward call of a backward pass, with its defaults.
+  template <class Args>
+  Args& forward(void (*init)(Args*, size_t)) {
+    Args& args = std::any_cast<Args&>(forwards_.emplace_back(Args{}));
+    init(&args, sizeof args);
+    return args;
+  }
+
  private:
   const treadle_tensor* view(const void* data, const Sizes& shape, treadle_dtype dtype) {
     return &views_.emplace_back(tensors_.emplace_back(data, dtype, shape, device_).view());
@@ -64,6 +73,7 @@ class Operands {
   treadle_device device_;
   std::deque<Tensor> tensors_;
   std::deque<treadle_tensor> views_;
+  std::deque<std::any> forwards_;
 };
 
 // Room for any operation's arguments, also from a later version.

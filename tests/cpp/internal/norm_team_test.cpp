@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cuda/walk.h"
+#include "norm/backward/crew.h"
 #include "norm/cuda/team.h"
 
 namespace treadle::norm {
@@ -43,6 +44,25 @@ TEST(RowStarts, SkipTheColumns) {
   EXPECT_EQ(starts_of(loops), (Starts{{0, 0, 0}}));
   loops.depth = 3;
   EXPECT_EQ(starts_of(loops), (Starts{{0, 0, 0}, {10, -20, 0}, {100, 200, 300}, {110, 180, 300}}));
+}
+
+TEST(Crew, HasRoomForEveryTeamsSums) {
+  using backward::Crew;
+  constexpr int multiprocessors = 132;
+  for (const int64_t rows : {0, 1, 129, 5000, 1 << 30}) {
+    int64_t before = 0;
+    for (int64_t columns = 1; columns < 40000; ++columns) {
+      const Team team = Crew::team_for(columns);
+      const int64_t per_block = team.rows_per_block() * columns;
+      const int64_t blocks = Crew::blocks(team, rows, multiprocessors, 32);
+      const int64_t floats = Crew::workspace_floats(rows, columns, multiprocessors);
+      ASSERT_EQ(blocks > 0, rows > 0);
+      ASSERT_TRUE(team.rows_per_block() == 1 || per_block <= Crew::block_sums);
+      ASSERT_LE(Crew::block_sums + blocks * per_block, floats);
+      ASSERT_GE(floats, before);
+      before = floats;
+    }
+  }
 }
 
 }  // namespace

@@ -1,0 +1,18 @@
+#include "merge/backward/kernels.h"
+
+#include <initializer_list>
+
+namespace treadle::merge::backward {
+
+KernelTable<Problem> kernels() {
+  static constexpr std::initializer_list<const Kernel<Problem>*> table{
+#ifdef TREADLE_WITH_CUDA
+      &cuda_dense,
+      &cuda_strided,
+#endif
+      TREADLE_CPU_ROWS(vector),
+  };
+  return table;
+}
+
+}  // namespace treadle::merge::backward
