@@ -146,18 +146,18 @@ __global__ void __launch_bounds__(Team::most_threads)
   });
 
   for (uint32_t turn = 0; team.row(blockIdx.x, 0) + turn * teams < rows; ++turn, row += teams) {
+    const Offsets<operand_count> start = next;
+    next = approach(row + teams);
     Pack x[packs_per_thread]{};
     OutPack d_out[packs_per_thread]{};
     Pack d_residual[packs_per_thread]{};
     for_each_pack(row < rows, [&](int pack) {
-      x[pack] = Pack::load(problem.x, next[x_operand] + column(pack));
-      d_out[pack] = OutPack::load(problem.d_out, next[d_out_operand] + column(pack));
+      x[pack] = Pack::load(problem.x, start[x_operand] + column(pack));
+      d_out[pack] = OutPack::load(problem.d_out, start[d_out_operand] + column(pack));
       if (problem.has_d_residual) {
-        d_residual[pack] = Pack::load(problem.d_residual, next[d_residual_operand] + column(pack));
+        d_residual[pack] = Pack::load(problem.d_residual, start[d_residual_operand] + column(pack));
       }
     });
-    const int64_t dx_start = next[dx_operand];
-    next = approach(row + teams);
 
     const RowTerms terms = row_terms(params, turn, [&](float shrink) {
       Sums sums{};
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(Team::most_threads)
       float dx[width];
       cuda::unpack(d_residual[pack], dx);
       differentiate_pack<width>(terms, x[pack], d_out[pack], weights[pack], dx, d_weights[pack]);
-      Pack::store(problem.dx, dx_start + column(pack), dx);
+      Pack::store(problem.dx, start[dx_operand] + column(pack), dx);
     });
   }
 
