@@ -117,9 +117,9 @@ class Loader {
 
   const Arguments& arguments_;
   Shared<shape>& shared_;
-  Cursor<shape.key_stages> key_at_;
+  Cursor<key_stages> key_at_;
   Cursor<1> value_at_;
-  Cursor<shape.query_stages> query_at_;
+  Cursor<query_stages> query_at_;
 };
 
 }  // namespace treadle::attention::backward::sm90
