@@ -271,6 +271,14 @@ void Call::refuse(treadle_status status, const char* name, const std::string& wh
 }
 
 double Call::real(PyObject* value, const char* name) const {
+  // A tensor with one element converts to a number, which would cut off its gradient.
+  if (PyFloat_Check(value) == 0 && PyObject_HasAttrString(value, "requires_grad") != 0) {
+    try {
+      call_method(framework_of(value), names().read, value);
+    } catch (const ErrorSet&) {
+      blame(operation_, name);
+    }
+  }
   const double number = PyFloat_AsDouble(value);
   if (number == -1 && PyErr_Occurred() != nullptr) blame(operation_, name);
   if (std::isnan(number)) refuse(TREADLE_INVALID_VALUE, name, "is NaN, but must be a number");

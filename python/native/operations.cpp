@@ -69,14 +69,14 @@ void read_seed(Call& call, PyObject* seed, treadle_attention_args& args) {
 // The rarer options come as one tuple, or as None if all have their defaults.
 void read_attention_options(Call& call, PyObject* options, treadle_attention_args& args) {
   if (options == Py_None) return;
-  std::array<PyObject*, 20> items{};
+  std::array<PyObject*, 21> items{};
   for (Py_ssize_t at = 0; PyObject * &item : items) {
     item = PyTuple_GetItem(options, at++);
     if (item == nullptr) throw ErrorSet{};
   }
   const auto [left, right, block_queries, block_keys, softcap, alibi_slopes, sinks, bias, mask,
               block_mask, dropout, seed, q_lengths, kv_lengths, kv_starts, q_offset, k_offset,
-              page_table, num_splits, batch_invariant] = items;
+              page_table, num_splits, batch_invariant, deterministic] = items;
   args.window_left = window_side(call, left);
   args.window_right = window_side(call, right);
   args.q_offset = call.integer(q_offset, "q_offset");
@@ -87,6 +87,7 @@ void read_attention_options(Call& call, PyObject* options, treadle_attention_arg
   args.page_table = call.optional_input(page_table, "page_table");
   if (num_splits != Py_None) args.num_splits = call.integer(num_splits, "num_splits");
   args.batch_invariant = call.flag(batch_invariant, "batch_invariant") ? 1 : 0;
+  args.deterministic = call.flag(deterministic, "deterministic") ? 1 : 0;
   if (softcap != Py_None) args.softcap = call.real(softcap, "softcap");
   args.alibi_slopes = call.optional_input(alibi_slopes, "alibi_slopes");
   args.bias = call.optional_input(bias, "bias");
@@ -150,8 +151,8 @@ Object attention(PyObject* const* arguments) {
 }
 
 Object attention_backward(PyObject* const* arguments) {
-  const auto [out_dtype, deterministic, d_out, out, lse, d_lse, dq, dk, dv, return_d_bias, d_bias,
-              return_d_sinks, d_sinks, kernel] = unpack<14>(arguments + shared_arguments);
+  const auto [out_dtype, d_out, out, lse, d_lse, dq, dk, dv, return_d_bias, d_bias, return_d_sinks,
+              d_sinks, kernel] = unpack<13>(arguments + shared_arguments);
   Call call("attention_backward", kernel);
   treadle_attention_args forward = read_attention(call, arguments);
   forward.out = call.input(out, "out");
@@ -159,7 +160,6 @@ Object attention_backward(PyObject* const* arguments) {
   forward.out_dtype = out_dtype == Py_None
                           ? forward.out->dtype
                           : dtypes[call.choice(out_dtype, "out_dtype", dtype_names)];
-  forward.deterministic = call.flag(deterministic, "deterministic") ? 1 : 0;
   auto args = defaults(treadle_attention_backward_args_init);
   args.forward = &forward;
   args.d_out = call.input(d_out, "d_out");
@@ -620,7 +620,7 @@ Object rms_norm_backward(PyObject* const* arguments) {
 
 PyMethodDef* operations() {
   static PyMethodDef table[] = {method<attention, 14>("attention"),
-                                method<attention_backward, 23>("attention_backward"),
+                                method<attention_backward, 22>("attention_backward"),
                                 method<attention_probs, 11>("attention_probs"),
                                 method<matmul, 10>("matmul"),
                                 method<linear, 7>("linear"),

@@ -23,6 +23,10 @@ class UnsupportedError(Error, ValueError, NotImplementedError):
     """A request that no kernel of this build serves."""
 
 
+class NeedsAutogradError(UnsupportedError):
+    """A tensor requires a gradient. The call is then made again, through PyTorch's dispatcher."""
+
+
 class CacheFullError(Error):
     """A `KVCache` has too few free pages."""
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from treadle import _native
-from treadle._errors import DTypeError, InvalidValueError, UnsupportedError
+from treadle._errors import DTypeError, InvalidValueError, NeedsAutogradError, UnsupportedError
 
 Array = Any
 Shape = tuple[int, ...]
@@ -147,7 +147,7 @@ class Torch(Framework):
         self._forward_ad = torch.autograd.forward_ad
 
         # What torch.compile's own code calls: each is at least twice as fast as its public form.
-        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", self._public_stream)
         self._current_gpu = getattr(torch._C, "_cuda_getDevice", None)
         self._empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
         self._empty_on_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
@@ -161,10 +161,7 @@ class Torch(Framework):
 
     def read(self, array: Array) -> Exported:
         if array.requires_grad and self._is_grad_enabled():
-            raise UnsupportedError(
-                "requires a gradient, but Treadle has no backward pass: "
-                "detach it, or call under torch.no_grad()"
-            )
+            raise NeedsAutogradError("requires a gradient, so every array must be a torch.Tensor")
         if self._forward_ad._current_level >= 0:
             array = self._without_tangent(array)
         if array.is_neg():
@@ -194,24 +191,26 @@ class Torch(Framework):
     def stream(self, array: Array) -> int | None:
         if self._is_tracing():
             raise UnsupportedError("is being traced, but torch.jit.trace cannot record this call")
-        return self.current_stream(array.get_device()) if array.is_cuda else 0
+        return self._raw_stream(array.get_device()) if array.is_cuda else 0
 
     def current_stream(self, gpu: int) -> int:
-        stream: int = (
-            self._raw_stream(gpu)
-            if self._raw_stream
-            else self._torch.cuda.current_stream(gpu).cuda_stream
-        )
-        return stream
+        return int(self._raw_stream(gpu))
 
     def seed(self, like: Array) -> int | Array:
-        # Drawn on the device, so that each replay of a CUDA graph draws another.
-        return self._torch.randint(2**63 - 1, (1,), device=like.device)
+        return random_seed(self._torch, like)
+
+    def _public_stream(self, gpu: int) -> int:
+        return int(self._torch.cuda.current_stream(gpu).cuda_stream)
 
     def _without_tangent(self, array: Array) -> Array:
         if self._forward_ad.unpack_dual(array).tangent is not None:
             raise UnsupportedError("has a tangent, but Treadle has no forward-mode gradients")
         return array
+
+
+def random_seed(torch: Any, like: Array) -> Array:
+    """From PyTorch's generator, on the device, so that each replay of a graph draws another."""
+    return torch.randint(2**63 - 1, (1,), device=like.device)
 
 
 def _capsule(array: Array, **options: int) -> Exported:

@@ -7,10 +7,10 @@ or None, for each.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from treadle import _native
+from treadle._calls import call
 from treadle._errors import InvalidValueError
 from treadle._frameworks import Array
-from treadle._operations import _eager, _pair, _parts
+from treadle._operations import _pair, _parts
 
 
 def _outputs(operation: str, into: object, count: int, name: str = "into") -> Sequence[Any]:
@@ -35,8 +35,8 @@ def gated_backward(
     """(d_gate, d_value) of `gated`. Without `value`, the one gradient of activation(gate)."""
     outputs = _outputs("gated_backward", into, 1 if value is None else 2)
     d_value = None if value is None else outputs[1]
-    return _eager(_native.gated_backward)(
-        d_out, gate, value, activation, alpha, limit, outputs[0], d_value, kernel
+    return call(
+        "gated_backward", d_out, gate, value, activation, alpha, limit, outputs[0], d_value, kernel
     )
 
 
@@ -53,7 +53,7 @@ def glu_backward(
     kernel: str | None = None,
 ) -> Array:
     """The gradient of `glu`'s x."""
-    return _eager(_native.glu_backward)(x, dim, activation, gate, alpha, limit, d_out, out, kernel)
+    return call("glu_backward", x, dim, activation, gate, alpha, limit, d_out, out, kernel)
 
 
 def rms_norm_backward(
@@ -76,8 +76,18 @@ def rms_norm_backward(
     """
     outputs = _outputs("rms_norm_backward", into, 2 if return_d_weight else 1)
     dx, d_weight = outputs[0], outputs[1] if return_d_weight else None
-    return _eager(_native.rms_norm_backward)(
-        d_out, x, weight, eps, weight_offset, d_residual, return_d_weight, dx, d_weight, kernel
+    return call(
+        "rms_norm_backward",
+        d_out,
+        x,
+        weight,
+        eps,
+        weight_offset,
+        d_residual,
+        return_d_weight,
+        dx,
+        d_weight,
+        kernel,
     )
 
 
@@ -92,7 +102,7 @@ def rope_backward(
     kernel: str | None = None,
 ) -> Array:
     """The gradient of `rope`'s x: d_out turned by the opposite angles. `out` may be d_out."""
-    return _eager(_native.rope_backward)(d_out, cos, sin, positions, interleaved, out, kernel)
+    return call("rope_backward", d_out, cos, sin, positions, interleaved, out, kernel)
 
 
 def merge_attention_backward(
@@ -113,6 +123,6 @@ def merge_attention_backward(
     count = len(parts)
     d_outs, d_lses = _pair(name, "into", into, "tuples or None")
     outputs = (*_outputs(name, d_outs, count, "into[0]"), *_outputs(name, d_lses, count, "into[1]"))
-    results = _eager(_native.merge_attention_backward)(d_out, parts, sums, d_lse, outputs, kernel)
+    results = call("merge_attention_backward", d_out, parts, sums, d_lse, outputs, kernel)
     is_plan = isinstance(kernel, tuple)  # for `explain`
     return results if is_plan else (results[:count], results[count:])

@@ -178,7 +178,6 @@ def attention_backward(
     cu_seqlens_k: _Array,
     options: tuple[object, ...],
     out_dtype: str | None,
-    deterministic: bool,
     d_out: _Array,
     out: _Array,
     lse: _Array,

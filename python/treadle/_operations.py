@@ -4,31 +4,16 @@ Every one takes `kernel=`, a name from `treadle.kernels` to run instead of the b
 call. Those that return an array take `out=`, one to write instead of a new one.
 """
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from treadle import _native
+from treadle._calls import call
 from treadle._errors import DTypeError, InvalidValueError
 from treadle._frameworks import Array, dtype_name
 from treadle._quantized import QuantizedKV
 
 _BLOCK_SIZE = (128, 128)
 _NEITHER = (None, None)
-
-
-def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under torch.compile, makes the call a graph break inside which nothing is compiled."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
-        return partial(_call_uncompiled, function)
-    return function
-
-
-# `disable` itself breaks the graph, and `_eager` would then run as if nothing were being compiled.
-def _call_uncompiled(function: Callable[..., Any], *arguments: object) -> Any:
-    return sys.modules["torch"].compiler.disable(function)(*arguments)
 
 
 def _pair(operation: str, name: str, value: object, of: str = "arrays or None") -> Sequence[Any]:
@@ -103,18 +88,19 @@ def attention(
 
     `num_splits`, at most 128, is into how many pieces a sequence's keys may be cut to work on them
     at once. With `batch_invariant` a sequence's bits depend on neither its batch nor its pages.
-    Results always repeat bit for bit, whatever `deterministic` is.
+    Results always repeat bit for bit. With `deterministic` their gradients do too.
     """
     # This test is the quick one that every call pays for.
     options = None
     if (
-        not window is alibi_slopes is softcap is sinks is bias is mask is block_mask is None
-        or not seed is q_lengths is kv_lengths is kv_starts is page_table is num_splits is None
-        or block_size is not _BLOCK_SIZE
+        not None is window is alibi_slopes is softcap is sinks is bias is mask is block_mask
+        or not None is seed is q_lengths is kv_lengths is kv_starts is page_table is num_splits
+        or block_size != _BLOCK_SIZE
         or dropout
         or q_offset
         or k_offset
         or batch_invariant
+        or deterministic
     ):
         options = (
             *_pair("attention", "window", window, "integers or None"),
@@ -135,11 +121,13 @@ def attention(
             page_table,
             num_splits,
             batch_invariant,
+            deterministic,
         )
     lse = None
     if return_lse and isinstance(out, tuple | list):
         out, lse = _pair("attention", "out", out)
-    return _eager(_native.attention)(
+    return call(
+        "attention",
         q,
         k,
         v,
@@ -219,12 +207,13 @@ def attention_backward(
         *_pair(name, "block_size", block_size, "integers"),
         *(softcap, alibi_slopes, sinks, bias, mask, block_mask, dropout, seed),
         *(q_lengths, kv_lengths, kv_starts, q_offset, k_offset),
-        *(page_table, num_splits, batch_invariant),
+        *(page_table, num_splits, batch_invariant, deterministic),
     )
-    return _eager(_native.attention_backward)(
+    return call(
+        "attention_backward",
         *(q, k, v, scale, causal, align, cu_seqlens_q, cu_seqlens_k, options),
         None if out_dtype is None else dtype_name(out_dtype),
-        *(deterministic, d_out, out, lse, d_lse, *into[:3]),
+        *(d_out, out, lse, d_lse, *into[:3]),
         *(return_d_bias, into[3] if return_d_bias else None),
         *(return_d_sinks, into[-1] if return_d_sinks else None),
         kernel,
@@ -275,11 +264,22 @@ def attention_probs(
         *_pair(name, "block_size", block_size, "integers"),
         *(softcap, alibi_slopes, sinks, bias, mask, block_mask, dropout, seed),
         *(q_lengths, kv_lengths, kv_starts, q_offset, k_offset),
-        *(page_table, num_splits, batch_invariant),
+        *(page_table, num_splits, batch_invariant, deterministic),
     )
     dtype = None if out_dtype is None else dtype_name(out_dtype)
-    return _eager(_native.attention_probs)(
-        q, k, scale, causal, align, cu_seqlens_q, cu_seqlens_k, options, dtype, out, kernel
+    return call(
+        "attention_probs",
+        q,
+        k,
+        scale,
+        causal,
+        align,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        options,
+        dtype,
+        out,
+        kernel,
     )
 
 
@@ -306,9 +306,7 @@ def matmul(
     unless `precision` lets it be rounded: to "tf32", or with "narrow" to its partner's dtype.
     """
     dtype = None if out_dtype is None else dtype_name(out_dtype)
-    return _eager(_native.matmul)(
-        a, b, alpha, beta, bias, activation, dtype, precision, out, kernel
-    )
+    return call("matmul", a, b, alpha, beta, bias, activation, dtype, precision, out, kernel)
 
 
 def linear(
@@ -323,7 +321,7 @@ def linear(
 ) -> Array:
     """x @ weight.T + bias, for x [..., K], weight [N, K] and bias [N]. The rest is `matmul`'s."""
     dtype = None if out_dtype is None else dtype_name(out_dtype)
-    return _eager(_native.linear)(x, weight, bias, dtype, precision, out, kernel)
+    return call("linear", x, weight, bias, dtype, precision, out, kernel)
 
 
 def gated_linear(
@@ -345,8 +343,8 @@ def gated_linear(
     are `matmul`'s.
     """
     dtype = None if out_dtype is None else dtype_name(out_dtype)
-    return _eager(_native.gated_linear)(
-        x, w_gate, w_up, activation, alpha, limit, dtype, precision, out, kernel
+    return call(
+        "gated_linear", x, w_gate, w_up, activation, alpha, limit, dtype, precision, out, kernel
     )
 
 
@@ -371,7 +369,7 @@ def hadamard(
     Sylvester's: `base`, or a built-in one if m is 12, 20 or 28. `transpose` applies H's transpose,
     which undoes H.
     """
-    return _eager(_native.hadamard)(x, block, scale, pre, post, transpose, base, out, kernel)
+    return call("hadamard", x, block, scale, pre, post, transpose, base, out, kernel)
 
 
 def hadamard_pair(
@@ -391,8 +389,21 @@ def hadamard_pair(
     pre1, pre2 = _pair("hadamard_pair", "pre", pre)
     post1, post2 = _pair("hadamard_pair", "post", post)
     out1, out2 = _pair("hadamard_pair", "out", out)
-    results: tuple[Array, Array] = _eager(_native.hadamard_pair)(
-        x1, x2, block, scale, pre1, pre2, post1, post2, transpose, base, out1, out2, kernel
+    results: tuple[Array, Array] = call(
+        "hadamard_pair",
+        x1,
+        x2,
+        block,
+        scale,
+        pre1,
+        pre2,
+        post1,
+        post2,
+        transpose,
+        base,
+        out1,
+        out2,
+        kernel,
     )
     return results
 
@@ -412,8 +423,8 @@ def hadamard_quantize(
     block of the transform is its values times its scale. `out` is a pair.
     """
     values, scales = _pair("hadamard_quantize", "out", out)
-    results: tuple[Array, Array] = _eager(_native.hadamard_quantize)(
-        x, dtype_name(dtype), block, pre, values, scales, kernel
+    results: tuple[Array, Array] = call(
+        "hadamard_quantize", x, dtype_name(dtype), block, pre, values, scales, kernel
     )
     return results
 
@@ -433,7 +444,7 @@ def glu(
 
     The gate is the "first" or the "second" half, or the "even" entries.
     """
-    return _eager(_native.glu)(x, dim, activation, gate, alpha, limit, out, kernel)
+    return call("glu", x, dim, activation, gate, alpha, limit, out, kernel)
 
 
 def gated(
@@ -451,7 +462,7 @@ def gated(
     `activation` is "sigmoid", "silu", "gelu", "gelu_tanh", "gelu_quick", "relu" or "swiglu_oai".
     The last gives g * sigmoid(alpha * g) * (clamp(value, -limit, limit) + 1), g = min(gate, limit).
     """
-    return _eager(_native.gated)(gate, value, activation, alpha, limit, out, kernel)
+    return call("gated", gate, value, activation, alpha, limit, out, kernel)
 
 
 def rms_norm(
@@ -470,7 +481,7 @@ def rms_norm(
     stored there is normalised. The result has x's dtype, and `out` may be x itself. Gemma's norms
     have a `weight_offset` of 1.
     """
-    return _eager(_native.rms_norm)(x, weight, eps, residual, weight_offset, out, kernel)
+    return call("rms_norm", x, weight, eps, residual, weight_offset, out, kernel)
 
 
 def rope(
@@ -490,7 +501,7 @@ def rope(
 
     `positions` is int32, broadcasts to [B, S] and defaults to 0, 1, 2, ... `out` may be x itself.
     """
-    return _eager(_native.rope)(x, cos, sin, positions, interleaved, out, kernel)
+    return call("rope", x, cos, sin, positions, interleaved, out, kernel)
 
 
 def cache_append(
@@ -515,8 +526,8 @@ def cache_append(
     Given `cos` and `sin`, k is turned on the way and `q` in place, as `rope` would with these
     `positions`. Returns None.
     """
-    return _eager(_native.cache_append)(
-        k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, kernel
+    return call(
+        "cache_append", k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, kernel
     )
 
 
@@ -535,8 +546,8 @@ def merge_attention(
     """
     parts = _parts("merge_attention", "outs", outs), _parts("merge_attention", "lses", lses)
     dtype = None if out_dtype is None else dtype_name(out_dtype)
-    results: tuple[Array, Array] = _eager(_native.merge_attention)(
-        *parts, dtype, *_pair("merge_attention", "out", out), kernel
+    results: tuple[Array, Array] = call(
+        "merge_attention", *parts, dtype, *_pair("merge_attention", "out", out), kernel
     )
     return results
 

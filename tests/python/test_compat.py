@@ -138,8 +138,6 @@ def test_what_is_not_supported_is_named():
     for window_size in (4, (None, 0), (1, 2, 3)):
         with pytest.raises(treadle.InvalidValueError, match=r"window_size is .* a pair"):
             flash_attn.flash_attn_func(*[q[None]] * 3, window_size=window_size)
-    with pytest.raises(treadle.UnsupportedError, match="requires a gradient"):
-        flash_attn.flash_attn_func(*[q[None].requires_grad_()] * 3)
 
 
 # ---- flash-attn 1 ----

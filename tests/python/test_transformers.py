@@ -435,7 +435,7 @@ def test_refusals():
     with pytest.raises(treadle.UnsupportedError, match="output_attentions"):
         model(ids, output_attentions=True)
     with torch.enable_grad(), pytest.raises(treadle.UnsupportedError, match="no_grad"):
-        model(ids)
+        model(ids, past_key_values=integration.Cache())
     with pytest.raises(TypeError, match="PreTrainedModel"):
         integration.patch(torch.nn.Linear(2, 2))
 

@@ -44,8 +44,12 @@ def _transform(x: Tensor, scale: float, order: int) -> Tensor:
     if x.ndim == 0:
         raise InvalidValueError("hadamard_transform: x has shape [], but must have an axis")
     length = x.shape[-1]
-    block = order << max(math.ceil(length / order) - 1, 0).bit_length()
-    base = _base_of_order_40(x.device) if order == 40 else None
+    block = order
+    while block < length:
+        block *= 2
+    base = None
+    if order == 40:
+        base = (_base_of_order_40 if torch.compiler.is_compiling() else _kept_base)(x.device)
     if block == length:
         return treadle.hadamard(x, scale=scale * math.sqrt(block), base=base)
     padded = torch.nn.functional.pad(x, (0, block - length))
@@ -53,6 +57,11 @@ def _transform(x: Tensor, scale: float, order: int) -> Tensor:
 
 
 @cache
+def _kept_base(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # a later call may save it for a backward pass
+        return _base_of_order_40(device)
+
+
 def _base_of_order_40(device: torch.device) -> Tensor:
     first = [1 if sign == "+" else -1 for sign in _CIRCULANT]
     half = [[1] + [-1] * len(first)] + [[1, *first[-at:], *first[:-at]] for at in range(len(first))]

@@ -31,20 +31,14 @@ def scaled_dot_product_attention(
     rank = max(x.ndim for x in inputs)
     q, k, v = _broadcast([_with_rank(x, max(rank, 4)) for x in inputs], enable_gqa)
 
-    # Like PyTorch's, the result has its heads before or after its tokens, as the query has.
-    if q.stride(-3) < q.stride(-2):
-        out = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]).transpose(-2, -3)
-    else:
-        out = q.new_empty(*q.shape[:-1], v.shape[-1])
-
-    def attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-        if q.ndim > 4:  # Joining two batch axes could copy a mask that is broadcast along one.
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor | None) -> Tensor:
+        if out is not None and q.ndim > 4:  # Joining two batch axes could copy a broadcast mask.
             masks = [mask] * len(q) if mask is None or mask.ndim < q.ndim else _split(mask, len(q))
             for at, part in enumerate(masks):
-                attend(out[at], q[at], k[at], v[at], part)
-            return
+                attend(q[at], k[at], v[at], part, out[at])
+            return out
         is_bias = mask is not None and mask.is_floating_point()
-        treadle.attention(
+        return treadle.attention(
             *(x.transpose(1, 2) for x in (q, k, v)),
             scale=scale,
             causal=is_causal,
@@ -52,10 +46,17 @@ def scaled_dot_product_attention(
             bias=mask if is_bias else None,
             mask=None if is_bias else mask,
             dropout=dropout_p,
-            out=out.transpose(1, 2),
-        )
+            out=None if out is None else out.transpose(1, 2),
+        ).transpose(1, 2)
 
-    attend(out, q, k, v, attn_mask)
+    # Like PyTorch's, the result has its heads before or after its tokens, as the query has.
+    if q.stride(-3) >= q.stride(-2):
+        out = q.new_empty(*q.shape[:-1], v.shape[-1])
+    elif q.ndim > 4:
+        out = q.new_empty(*q.shape[:-3], q.shape[-2], q.shape[-3], v.shape[-1]).transpose(-2, -3)
+    else:
+        out = None  # Treadle's own layout, which spares autograd a copy
+    out = attend(q, k, v, attn_mask, out)
     return out[(0,) * (out.ndim - rank)]
 
 

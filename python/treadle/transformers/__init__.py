@@ -1,4 +1,4 @@
-"""Runs Hugging Face Transformers models on Treadle, for inference.
+"""Runs Hugging Face Transformers models on Treadle.
 
 `register()` adds attn_implementation="treadle". `patch(model)` selects it in a loaded model, and
 routes the model's linear layers, gated MLPs and RMS norms through Treadle too. `Cache` is a paged

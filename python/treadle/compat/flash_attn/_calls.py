@@ -9,7 +9,7 @@ from typing import Any
 
 import treadle
 from treadle._errors import InvalidValueError
-from treadle._frameworks import Array
+from treadle._frameworks import Array, random_seed
 
 Length = int | Array  # callers also pass a tensor with no axes
 
@@ -24,7 +24,7 @@ def unstack(packed: Array, name: str, count: int) -> list[Array]:
             f"flash_attn: {name} has shape {list(packed.shape)}, "
             f"but must end in [tokens, {count}, heads, head size]"
         )
-    return [packed[..., part, :, :] for part in range(count)]
+    return list(packed.unbind(-3))  # whose gradient is one copy, unlike that of indexing
 
 
 def window_of(window_size: Sequence[int]) -> tuple[int | None, int | None] | None:
@@ -39,9 +39,9 @@ def window_of(window_size: Sequence[int]) -> tuple[int | None, int | None] | Non
     return None if left is right is None else (left, right)
 
 
-def mark_empty_rows(lse: Array) -> None:
+def mark_empty_rows(lse: Array) -> Array:
     """flash-attn gives a row that sees no key an lse of +inf."""
-    lse.masked_fill_(lse == -math.inf, math.inf)
+    return lse.masked_fill(lse == -math.inf, math.inf)
 
 
 def attend(
@@ -58,9 +58,9 @@ def attend(
     import torch
 
     q, k, _ = qkv
-    seed = torch.randint(2**63 - 1, (1,), device=q.device) if dropout else None
+    seed = random_seed(torch, q) if dropout else None
     out, lse = treadle.attention(*qkv, dropout=dropout, seed=seed, return_lse=True, **options)
-    mark_empty_rows(lse)
+    lse = mark_empty_rows(lse)
     if not dropout:
         return out, lse, q.new_empty(0)
 
@@ -69,10 +69,11 @@ def attend(
     else:
         batch, sizes = len(q), [q.shape[1], k.shape[1]]
     shape = batch, q.shape[-2], *(_round_up(size, _WEIGHTS_MULTIPLE) for size in sizes)
-    weights, kept = torch.zeros(2, *shape, dtype=torch.float32, device=q.device)
+    weights, kept = (q.new_zeros(shape, dtype=torch.float32) for _ in range(2))
     inside = ..., slice(sizes[0]), slice(sizes[1])
-    treadle.attention_probs(q, k, out=weights[inside], **options)
-    treadle.attention_probs(q, k, out=kept[inside], dropout=dropout, seed=seed, **options)
+    with torch.no_grad():  # S_dmask is a record of what was dropped, as in flash-attn
+        treadle.attention_probs(q, k, out=weights[inside], **options)
+        treadle.attention_probs(q, k, out=kept[inside], dropout=dropout, seed=seed, **options)
     if weights.numel():
         weights /= weights.amax(-1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny)
     return out, lse, torch.where((kept == 0) & (weights != 0), -weights, weights).to(q.dtype)
@@ -102,8 +103,13 @@ def attend_as_version_1(
 
 
 def _longest(offsets: Array, claimed: Length) -> int:
+    """A compiler cannot wait for the offsets, and must trust the claim."""
+    import torch
+
+    if torch.compiler.is_compiling():
+        return int(claimed)
     return max([int(claimed), *map(int, offsets.diff().tolist())])
 
 
 def _round_up(size: int, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
+    return (size + multiple - 1) // multiple * multiple

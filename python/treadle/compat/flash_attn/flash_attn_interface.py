@@ -1,7 +1,7 @@
 """flash-attn's attention functions. Callers inspect their signatures, so each is spelled out.
 
-They return out, or with `return_attn_probs` (out, lse, S_dmask). Results repeat bit for bit
-whatever `deterministic` is, and no kernel relies on a `max_seqlen`.
+They return out, or with `return_attn_probs` (out, lse, S_dmask). Results repeat bit for bit, and
+with `deterministic` their gradients do too. No kernel relies on a `max_seqlen`.
 """
 
 from collections.abc import Sequence
@@ -44,6 +44,7 @@ def flash_attn_func(
         window=window_of(window_size),
         softcap=softcap or None,
         alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
     )
 
 
@@ -140,6 +141,7 @@ def flash_attn_varlen_func(
         window=window_of(window_size),
         softcap=softcap or None,
         alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
     )
 
 
@@ -279,9 +281,7 @@ def flash_attn_with_kvcache(
         num_splits=num_splits or None,
         return_lse=return_softmax_lse,
     )
-    if return_softmax_lse:
-        mark_empty_rows(results[1])
-    return results
+    return (results[0], mark_empty_rows(results[1])) if return_softmax_lse else results
 
 
 # ---- flash-attn 1, whose causal mask is aligned top left ----
@@ -311,6 +311,7 @@ def flash_attn_unpadded_func(
         cu_seqlens_k=cu_seqlens_k,
         scale=softmax_scale,
         causal=causal,
+        deterministic=deterministic,
     )
 
 
