@@ -141,7 +141,10 @@ void require_no_overlap(const Tensor& output, std::initializer_list<const Tensor
   require(!overlaps_itself(output), output.name, " overlaps itself: its shape is ", output.sizes(),
           " and its strides are ", std::span(output.stride).first(output.rank));
   for (const Tensor* other : others) {
-    if (*other) require(!overlaps(output, *other), output.name, " overlaps ", other->name);
+    if (!*other || !overlaps(output, *other)) continue;
+    fail(TREADLE_INVALID_VALUE, output.name, " overlaps ", other->name, ": their shapes are ",
+         output.sizes(), " and ", other->sizes(), ", and they start ",
+         std::abs(output.data - other->data), " bytes apart");
   }
 }
 

@@ -1,5 +1,7 @@
 """Checks of how a call behaves, whatever it computes."""
 
+import re
+
 import pytest
 
 import treadle
@@ -25,7 +27,8 @@ def assert_refused(kind, message, operation, *arguments, **options):
     with pytest.raises(kind) as caught:
         operation(*arguments, **options)
     assert isinstance(caught.value, treadle.Error)
-    assert str(caught.value) == f"{operation.__name__}: {message}", caught.value
+    told = re.sub(r": their shapes are .* bytes apart$", "", str(caught.value))  # of an overlap
+    assert told == f"{operation.__name__}: {message}", caught.value
 
 
 def assert_follows_the_current_stream(device, call, source, out, result):
@@ -47,3 +50,14 @@ def assert_follows_the_current_stream(device, call, source, out, result):
     source.fill_(2)
     graph.replay()
     assert_equal(out, 2 * result)
+
+
+def assert_replay_needs_no_waits(device, chain):
+    """`chain(wait)` makes calls that each read the last one's result, and `wait()` after each."""
+    cuda = device.torch.cuda
+    wanted = chain(cuda.synchronize)
+    graph = cuda.CUDAGraph()
+    with cuda.graph(graph):
+        out = chain(lambda: None)
+    graph.replay()
+    assert device.torch.equal(out, wanted)

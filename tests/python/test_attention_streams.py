@@ -9,6 +9,7 @@ import pytest
 
 import treadle
 from attention_harness import each_head_dim, inputs, offsets, put_call, serving_kernels, tokens
+from calls import assert_replay_needs_no_waits
 from harness import CPU, assert_accurate, assert_equal, each_device, each_kernel, on_gpu
 from treadle import reference
 
@@ -91,7 +92,6 @@ def test_graph_replays_draw_new_dropout(device):
 @each_head_dim
 def test_each_call_sees_the_result_of_the_last(device, head_dim):
     # Calls that follow one another in a graph may start before their predecessors have ended.
-    cuda = device.torch.cuda
     q, k, v = device.put(*inputs(700, 700, head_dim, heads=4, distribution="peaked"))
     for kernel in serving_kernels(q, k, v):
 
@@ -102,12 +102,22 @@ def test_each_call_sees_the_result_of_the_last(device, head_dim):
                 wait()
             return x
 
-        wanted = chain(cuda.synchronize)
-        graph = cuda.CUDAGraph()
-        with cuda.graph(graph):
-            out = chain(lambda: None)
-        graph.replay()
-        assert device.torch.equal(out, wanted), kernel
+        assert_replay_needs_no_waits(device, chain)
+
+
+@on_gpu
+@pytest.mark.parametrize("batch", [1, 70])  # keys cut into parts, and whole
+def test_each_decoding_step_sees_the_result_of_the_last(device, batch):
+    q, k, v = device.put(*inputs(1, 1500, 128, batch=batch, heads=8, kv_heads=2))
+
+    def chain(wait):
+        x = q
+        for _ in range(6):
+            x = treadle.attention(x, k, v, scale=4.0)
+            wait()
+        return x
+
+    assert_replay_needs_no_waits(device, chain)
 
 
 @on_gpu

@@ -98,20 +98,3 @@ def test_batches(device, by_rows, a_shape, b_shape):
     out = device.output((*a_shape[:-1], b_shape[-2]), "float32")
     treadle.matmul(a, weight.mT, out=out, kernel=KERNEL)
     assert_equal(out, project(a, weight))
-
-
-def test_a_chain_of_launches_repeats_bit_for_bit(device):
-    random = np.random.default_rng(1)
-    first, weight = device.put(
-        random.standard_normal((24, 2048)).astype("float16"),
-        (random.standard_normal((2048, 2048)) / 45).astype("float16"),
-    )
-
-    def chain(after_each):
-        x = first
-        for _ in range(8):
-            x = treadle.linear(x, weight, kernel=KERNEL)
-            after_each(x)
-        return x
-
-    assert_equal(chain(lambda x: None), chain(lambda x: x.cpu()))

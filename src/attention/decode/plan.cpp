@@ -105,7 +105,9 @@ size_t Parts::seam_bytes(const Device& device) {
 size_t Parts::bytes(const Problem& problem, const Device& device, Shape shape) {
   const Crew largest{shape.most_blocks_per_sm(device.code_version) * device.multiprocessors, 1,
                      shape.key_rows()};
-  const int64_t rows = Division(problem, largest, max_count).part_rows();
+  Problem one_group = problem;  // fewer KV heads would need more
+  one_group.kv_heads = 1;
+  const int64_t rows = Division(one_group, largest, max_count).part_rows();
   return seam_bytes(device) +
          rows * pitch(std::min(problem.value_dim, shape.head_dim)) * sizeof(float);
 }

@@ -36,8 +36,7 @@ struct QueryRow {
       for (int group = 0; group < head_dim / cache_group; ++group) {
         const auto* const word =
             reinterpret_cast<const uint32_t*>(source + channel + group * cache_group);
-        pairs[group * group_pairs + pair] =
-            channel < channels - group * cache_group ? __ldg(word) : 0;
+        pairs[group * group_pairs + pair] = channel < channels - group * cache_group ? *word : 0;
       }
     }
     factor = arguments.score_scale;

@@ -4,12 +4,14 @@
 #include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
 #include "matmul/cuda/staged_plan.h"
+#include "matmul/cuda/tile.h"
 #include "matmul/kernels.h"
 
 namespace treadle::matmul {
 namespace {
 
-// With fewer multiply-adds, one launch of `cuda_tiled` is sooner done than two or three.
+// With fewer multiply-adds in its whole tiles, one launch of `cuda_tiled` is sooner done than two
+// or three.
 constexpr double worthwhile_work = 0x1p24;
 
 constexpr int threads = 256;
@@ -82,8 +84,9 @@ const char* refuse(const Problem& problem, const Device& device) {
 
 bool suits(const Problem& problem, const Device& device) {
   const Product& product = problem.first;
-  const double results =
-      static_cast<double>(problem.batch.count() * product.rows * product.columns);
+  const double results = static_cast<double>(problem.batch.count()) *
+                         static_cast<double>(round_up(product.rows, tile::lines)) *
+                         static_cast<double>(round_up(product.columns, tile::lines));
   return results * static_cast<double>(product.depth) >= worthwhile_work &&
          &kernel_to_multiply(StagedPlan(problem, device).inner, device) != &cuda_tiled;
 }

@@ -28,8 +28,6 @@ class Producer {
   using Stage = typename Shared<width>::Stage;
   static constexpr int stages = Shared<width>::stages;
   static constexpr int half_width = width / halves;
-  static constexpr Reuse a_reuse = Reuse::normal;
-  static constexpr Reuse b_reuse = Reuse::normal;
 
   __device__ __forceinline__ static Box a_box(const Tile& tile, int half) {
     return {tile.outer, tile.inner, tile.row + half * wgmma_rows, wgmma_rows};
@@ -64,17 +62,17 @@ class Producer {
     if (tile.shares_a) {
 #pragma unroll
       for (int half = 0; half < halves; ++half) {
-        start_load(stage.b, arguments_.b[half], b_box(tile, half), done, b_reuse, half * half_width,
-                   k);
+        start_load(stage.b, arguments_.b[half], b_box(tile, half), done, Reuse::normal,
+                   half * half_width, k);
       }
-      start_multicast<pair_blocks>(stage.a[own], arguments_.a, a_box(tile, own), done, a_reuse, 0,
-                                   k);
+      start_multicast<pair_blocks>(stage.a[own], arguments_.a, a_box(tile, own), done,
+                                   Reuse::normal, 0, k);
     } else {
-      start_multicast<pair_blocks>(stage.b, arguments_.b[own], b_box(tile, own), done, b_reuse,
-                                   own * half_width, k);
+      start_multicast<pair_blocks>(stage.b, arguments_.b[own], b_box(tile, own), done,
+                                   Reuse::normal, own * half_width, k);
 #pragma unroll
       for (int half = 0; half < halves; ++half) {
-        start_load(stage.a[half], arguments_.a, a_box(tile, half), done, a_reuse, 0, k);
+        start_load(stage.a[half], arguments_.a, a_box(tile, half), done, Reuse::normal, 0, k);
       }
     }
     at_.advance();

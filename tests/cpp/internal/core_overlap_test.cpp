@@ -101,7 +101,8 @@ TEST(Overlap, IsRefusedByName) {
       [&] {
         require_no_overlap(out, {&beside, &inside});
       },
-      testing::ThrowsMessage<Error>("out overlaps x"));
+      testing::ThrowsMessage<Error>(testing::MatchesRegex(
+          "out overlaps x: their shapes are .* and .*, and they start [0-9]+ bytes apart")));
   out.stride[0] = 3;
   EXPECT_THAT([&] { require_no_overlap(out, {}); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("its strides are [3, 1]")));

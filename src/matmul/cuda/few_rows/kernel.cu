@@ -98,10 +98,22 @@ void run(const Problem& problem, const Launch& launch) {
   const Product& product = plan.problem.first;
   const auto& own =
       product.b.dtype == DType::float16 ? entries<cuda::Float16> : entries<cuda::BFloat16>;
-  cuda::launch_kernel(
-      own[(product.is_mixed() ? 2 : 0) + plan.groups() - 1],
-      {.blocks = static_cast<unsigned>(plan.blocks()), .threads = threads, .starts_early = true},
-      launch, plan);
+  for (int64_t first = 0; first < product.rows; first += launch_rows) {
+    const Plan slice = plan.slice(first);
+    cuda::launch_kernel(
+        own[(product.is_mixed() ? 2 : 0) + slice.groups() - 1],
+        {.blocks = static_cast<unsigned>(slice.blocks()), .threads = threads, .starts_early = true},
+        launch, slice);
+  }
+}
+
+bool suits(const Problem& problem, const Device& device) {
+  const Plan plan(problem);
+  if (sm90_thin.refusal(problem, device) == nullptr && sm90_thin.suits(problem, device)) {
+    return plan.groups() == 1 && plan.blocks() > device.multiprocessors;
+  }
+  const bool rounds = problem.first.precision != Precision::exact;  // and so has faster kernels
+  return fills(plan, device) && (plan.problem.first.rows <= launch_rows || !rounds);
 }
 
 }  // namespace

@@ -38,13 +38,25 @@ Plan::Plan(const Problem& given) : problem(oriented(given)) {
   product_blocks = ceil_div(problem.first.columns, 1 << log_block_columns());
 }
 
+Plan Plan::slice(int64_t first) const {
+  Plan plan = *this;
+  Product& product = plan.problem.first;
+  product.rows = std::min<int64_t>(product.rows - first, launch_rows);
+  for (Matrix* matrix : {&product.a, &product.out, &product.epilogue.bias}) {
+    *matrix = matrix->shifted(matrix->offset(first, 0));
+  }
+  return plan;
+}
+
 const char* refuse(const Problem& problem, const Device& device) {
   if (device.code_version < 80) return "needs code for sm_80 or later";
   const Plan plan(problem);
   const Product& product = plan.problem.first;
   const Batch& batch = plan.problem.batch;
+  const int most_rows = launch_rows * (product.is_mixed() ? most_mixed_launches : 1);
   if (product.rows > most_rows || product.b.dtype == DType::float32) {
-    return "needs one operand of up to 16 rows or columns, and the other in 16 bits";
+    return "needs one operand of up to 16 rows or columns (64 in float32), and the other in 16 "
+           "bits";
   }
   const auto holds_weights = [&](const Matrix& matrix) {
     return is_in_chunks(matrix.transposed(), product.columns, batch, &Offsets::b);
@@ -60,14 +72,9 @@ const char* refuse(const Problem& problem, const Device& device) {
   return nullptr;
 }
 
-bool suits(const Problem& problem, const Device& device) {
-  const Plan plan(problem);
-  if (device.refuse(Target::sm90) == nullptr && !problem.first.is_mixed()) {
-    return plan.groups() == 1 && plan.blocks() > device.multiprocessors;  // or `sm90_thin` wins
-  }
-  // No block shares its depth with another, so a few long columns would leave the GPU idle.
+bool fills(const Plan& plan, const Device& device) {
   constexpr int short_depth = 8 * warps * step_depth;
-  return problem.first.depth <= short_depth || 2 * plan.blocks() >= device.multiprocessors;
+  return plan.problem.first.depth <= short_depth || 2 * plan.blocks() >= device.multiprocessors;
 }
 
 }  // namespace treadle::matmul::streaming

@@ -11,7 +11,10 @@ inline constexpr int warps = 1 << log_warps;
 inline constexpr int tile_lines = 16;  // the dense lines of b, or of b and up, in one instruction
 inline constexpr int step_depth = 128;
 inline constexpr int group_rows = 8;  // of a, in one instruction
-inline constexpr int most_rows = 2 * group_rows;
+inline constexpr int launch_rows = 2 * group_rows;
+
+// Up to this many launches read the weights sooner than another kernel widens them for float32.
+inline constexpr int most_mixed_launches = 4;
 
 // A warp takes two tiles where its registers allow, which halves its reads of a.
 TREADLE_HOST_DEVICE constexpr int tiles_of(int input_bytes, int groups) {
@@ -26,6 +29,9 @@ struct Plan {
     return log_warp_columns + log_warps - log_splits;
   }
 
+  // As many rows from `first` on as one launch takes.
+  Plan slice(int64_t first) const;
+
   int groups() const { return problem.first.rows > group_rows ? 2 : 1; }
   int64_t blocks() const { return product_blocks * problem.batch.count(); }
 
@@ -36,6 +42,8 @@ struct Plan {
 };
 
 const char* refuse(const Problem& problem, const Device& device);
-bool suits(const Problem& problem, const Device& device);
+
+// No block shares its depth with another, so a few long columns would leave the GPU idle.
+bool fills(const Plan& plan, const Device& device);
 
 }  // namespace treadle::matmul::streaming
