@@ -9,10 +9,11 @@ It ends by naming the kernels that ran, and those that match but that no call he
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
 from fnmatch import fnmatch
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -22,6 +23,7 @@ import numpy as np
 import treadle
 from treadle._inspection import OPERATIONS
 from treadle.reference import dequantize, quantize
+from treadle.reference.weights import random_exl3, random_gguf
 
 Call = tuple[str, list[Any], dict[str, Any]]
 
@@ -177,6 +179,29 @@ def hadamard_calls() -> Iterator[Call]:
         yield "hadamard", [normal(2, block)], {"base": signs}
 
 
+def quantized_calls() -> Iterator[Call]:
+    """Each kind of weight, at sizes that leave ragged tiles and long sums."""
+    sizes = (1, 40, 4352), (7, 136, 768), (16, 264, 512), (29, 72, 1024), (150, 136, 512)
+    makers: list[Callable[[int, int], Any]] = [
+        *(partial(random_gguf, RANDOM, kind) for kind in treadle.GgufWeight.TYPES),
+        partial(random_exl3, RANDOM, bits=4),
+        partial(random_exl3, RANDOM, bits=2.5, codebook="mcg"),
+        partial(random_exl3, RANDOM, bits=7, codebook="mul1"),
+    ]
+    for make in makers:
+        for rows, outputs, depth in sizes:
+            x, gate, up = normal(rows, depth), make(outputs, depth), make(outputs, depth)
+            yield "quantized_linear", [x, gate, normal(outputs)], {}
+            if rows in (7, 150):
+                yield "quantized_gated_linear", [x, gate, up], {}
+                yield "quantized_linear", [x.astype(np.float32), gate], {}
+        yield "dequantize", [gate], {}
+    for rows in (3, 150):
+        yield "quantized_linear", [normal(rows, 96), random_gguf(RANDOM, "Q4_0", 5, 96)], {}
+        yield "quantized_linear", [normal(rows, 130), random_exl3(RANDOM, 5, 130)], {}
+    yield "dequantize", [random_exl3(RANDOM, 5, 130)], {"rotated": True}
+
+
 def norm_calls() -> Iterator[Call]:
     for rows, width in ((9, 3), (9, 136), (3, 4096), (2, 4099), (2, 40000)):
         arrays = [normal(rows, width), normal(width)]
@@ -216,6 +241,8 @@ def gradient_calls() -> Iterator[Call]:
 
 
 def to_gpu(value: Any) -> Any:
+    if isinstance(value, treadle.GgufWeight | treadle.Exl3Weight):
+        return value.map(to_gpu)
     if isinstance(value, treadle.QuantizedKV):
         return replace(value, values=to_gpu(value.values), scales=to_gpu(value.scales))
     if not isinstance(value, np.ndarray):
@@ -237,7 +264,7 @@ def result_of(name: str, arrays: list[Any], options: dict[str, Any]) -> Any:
     """The first output, or all that a call writes. It writes to copies of its arguments."""
     if name == "cache_append" or options.keys() & {"out", "residual"}:
         arrays, options = deepcopy((arrays, options))
-    result = getattr(treadle, name)(*arrays, **options)
+    result = OPERATIONS[name](*arrays, **options)
     if name == "cache_append":
         outputs = [*arrays[2:4], options["q"]]
     elif name == "hadamard_quantize":
@@ -286,6 +313,7 @@ def main(pattern: str = "*") -> int:
         append_calls(),
         matmul_calls(),
         linear_calls(),
+        quantized_calls(),
         hadamard_calls(),
         norm_calls(),
         other_calls(),

@@ -15,6 +15,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "treadle/treadle.h"
@@ -58,6 +59,7 @@ inline constexpr treadle_dtype float32{TREADLE_FLOAT, 32, 1};
 inline constexpr treadle_dtype float8_e4m3fn{TREADLE_FLOAT8_E4M3FN, 8, 1};
 inline constexpr treadle_dtype int8{TREADLE_INT, 8, 1};
 inline constexpr treadle_dtype uint8{TREADLE_UINT, 8, 1};
+inline constexpr treadle_dtype int16{TREADLE_INT, 16, 1};
 inline constexpr treadle_dtype int32{TREADLE_INT, 32, 1};
 inline constexpr treadle_dtype int64{TREADLE_INT, 64, 1};
 inline constexpr treadle_dtype boolean{TREADLE_BOOL, 8, 1};
@@ -201,6 +203,21 @@ enum class Gate : uint8_t {
   even = TREADLE_GATE_EVEN,
 };
 
+enum class GgufType : uint8_t {
+  q4_0 = TREADLE_GGUF_Q4_0,
+  q5_0 = TREADLE_GGUF_Q5_0,
+  q8_0 = TREADLE_GGUF_Q8_0,
+  q4_k = TREADLE_GGUF_Q4_K,
+  q5_k = TREADLE_GGUF_Q5_K,
+  q6_k = TREADLE_GGUF_Q6_K,
+};
+
+enum class Codebook : uint8_t {
+  three_inst = TREADLE_CODEBOOK_3INST,
+  mcg = TREADLE_CODEBOOK_MCG,
+  mul1 = TREADLE_CODEBOOK_MUL1,
+};
+
 // Every member has an initialiser, so that compilers do not warn of the ones that a call omits.
 // NOLINTBEGIN(readability-redundant-member-init)
 
@@ -269,14 +286,39 @@ struct MatmulArgs {
   const char* kernel = nullptr;
 };
 
+struct GgufWeight {
+  Tensor blocks{};
+  GgufType type{};
+};
+
+struct Exl3Weight {
+  Tensor trellis{}, suh{}, svh{};
+  Codebook codebook = Codebook::three_inst;
+  uint32_t multiplier = 0;
+  int64_t out_features = 0, in_features = 0;
+};
+
+using Weight = std::variant<Tensor, GgufWeight, Exl3Weight>;
+
+struct DequantizeArgs {
+  Weight weight{};
+  Tensor out{};
+  bool rotated = false;
+  const char* kernel = nullptr;
+};
+
 struct LinearArgs {
-  Tensor x{}, weight{}, bias{}, out{};
+  Tensor x{};
+  Weight weight{};
+  Tensor bias{}, out{};
   Precision precision = Precision::exact;
   const char* kernel = nullptr;
 };
 
 struct GatedLinearArgs {
-  Tensor x{}, w_gate{}, w_up{}, out{};
+  Tensor x{};
+  Weight w_gate{}, w_up{};
+  Tensor out{};
   Activation activation = Activation::silu;
   Precision precision = Precision::exact;
   std::optional<double> alpha{}, limit{};
@@ -382,6 +424,34 @@ class Views {
     return list.data();
   }
 
+  // Of these two, the one that a weight is not gives null.
+  const treadle_tensor* dense(const Weight& weight) {
+    const auto* tensor = std::get_if<Tensor>(&weight);
+    return tensor != nullptr ? (*this)(*tensor) : nullptr;
+  }
+
+  const treadle_quantized_weight* quantized(const Weight& weight) {
+    if (std::holds_alternative<Tensor>(weight)) return nullptr;
+    treadle_quantized_weight& lowered = weights_.at(weight_count_++);
+    lowered.struct_size = sizeof lowered;
+    if (const auto* gguf = std::get_if<GgufWeight>(&weight)) {
+      lowered.format = TREADLE_WEIGHT_GGUF;
+      lowered.type = static_cast<int32_t>(gguf->type);
+      lowered.data = (*this)(gguf->blocks);
+      return &lowered;
+    }
+    const auto& exl3 = std::get<Exl3Weight>(weight);
+    lowered.format = TREADLE_WEIGHT_EXL3;
+    lowered.type = static_cast<int32_t>(exl3.codebook);
+    lowered.data = (*this)(exl3.trellis);
+    lowered.suh = (*this)(exl3.suh);
+    lowered.svh = (*this)(exl3.svh);
+    lowered.out_features = exl3.out_features;
+    lowered.in_features = exl3.in_features;
+    lowered.multiplier = exl3.multiplier;
+    return &lowered;
+  }
+
   // The forward call of a backward pass.
   template <class Args>
   const Args* keep(const Args& forward) {
@@ -393,6 +463,8 @@ class Views {
   std::array<treadle_tensor, 28> views_{};
   size_t count_ = 0;
   std::vector<std::vector<treadle_tensor>> lists_;
+  std::array<treadle_quantized_weight, 2> weights_{};
+  size_t weight_count_ = 0;
 };
 
 // An operation's C arguments, with its entry points.
@@ -529,7 +601,8 @@ inline auto lower(const MatmulArgs& given, Views& view) {
 inline auto lower(const LinearArgs& given, Views& view) {
   Call call(treadle_linear_args_init, treadle_linear_plan, treadle_linear);
   call.args.x = view(given.x);
-  call.args.weight = view(given.weight);
+  call.args.weight = view.dense(given.weight);
+  call.args.quantized_weight = view.quantized(given.weight);
   call.args.bias = view(given.bias);
   call.args.out = view(given.out);
   call.args.precision = static_cast<int32_t>(given.precision);
@@ -539,13 +612,23 @@ inline auto lower(const LinearArgs& given, Views& view) {
 inline auto lower(const GatedLinearArgs& given, Views& view) {
   Call call(treadle_gated_linear_args_init, treadle_gated_linear_plan, treadle_gated_linear);
   call.args.x = view(given.x);
-  call.args.w_gate = view(given.w_gate);
-  call.args.w_up = view(given.w_up);
+  call.args.w_gate = view.dense(given.w_gate);
+  call.args.w_up = view.dense(given.w_up);
+  call.args.quantized_gate = view.quantized(given.w_gate);
+  call.args.quantized_up = view.quantized(given.w_up);
   call.args.out = view(given.out);
   call.args.activation = static_cast<int32_t>(given.activation);
   call.args.precision = static_cast<int32_t>(given.precision);
   call.args.alpha = given.alpha.value_or(call.args.alpha);
   call.args.limit = given.limit.value_or(call.args.limit);
+  return call;
+}
+
+inline auto lower(const DequantizeArgs& given, Views& view) {
+  Call call(treadle_dequantize_args_init, treadle_dequantize_plan, treadle_dequantize);
+  call.args.weight = view.quantized(given.weight);
+  call.args.out = view(given.out);
+  call.args.rotated = given.rotated ? 1 : 0;
   return call;
 }
 
@@ -735,6 +818,10 @@ inline void linear(const Context& context, const LinearArgs& args, Launch launch
 }
 
 inline void gated_linear(const Context& context, const GatedLinearArgs& args, Launch launch = {}) {
+  detail::run(context, args, launch);
+}
+
+inline void dequantize(const Context& context, const DequantizeArgs& args, Launch launch = {}) {
   detail::run(context, args, launch);
 }
 

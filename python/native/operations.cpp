@@ -219,12 +219,12 @@ Object attention_probs(PyObject* const* arguments) {
 // ---- Matmul ------------------------------------------------------------------------------------
 
 Result product_output(Call& call, PyObject* out, PyObject* out_dtype, const Shape& shape,
-                      treadle_dtype left, treadle_dtype right) {
+                      treadle_dtype left, treadle_dtype right, const char* option = "out_dtype") {
   if (out_dtype == Py_None) return call.output(out, "out", shape, left == right ? left : float32);
-  const int32_t index = call.choice(out_dtype, "out_dtype", dtype_names);
+  const int32_t index = call.choice(out_dtype, option, dtype_names);
   const Result result = call.output(out, "out", shape, dtypes[index]);
   if (result.tensor->dtype != dtypes[index]) {
-    call.refuse(TREADLE_INVALID_DTYPE, "out_dtype",
+    call.refuse(TREADLE_INVALID_DTYPE, option,
                 "is " + std::string(dtype_names[index].name) + ", but out has another dtype");
   }
   return result;
@@ -298,6 +298,84 @@ Object gated_linear(PyObject* const* arguments) {
       product_output(call, out, out_dtype, shape, args.x->dtype, args.w_gate->dtype);
   args.out = result.tensor;
   return call.finish<treadle_gated_linear_plan, treadle_gated_linear>(args, result);
+}
+
+// ---- Quantized weights -------------------------------------------------------------------------
+
+// A weight comes as the fields of its struct: see treadle/_weights.py.
+constexpr size_t weight_fields = 7;
+
+treadle_quantized_weight read_weight(Call& call, PyObject* const* arguments, const char* name) {
+  const auto [data, suh, svh, type, multiplier, outputs, inputs] = unpack<weight_fields>(arguments);
+  const bool is_gguf = suh == Py_None;
+  const std::string prefix = std::string(name) + ".";
+  return {.struct_size = sizeof(treadle_quantized_weight),
+          .format = is_gguf ? TREADLE_WEIGHT_GGUF : TREADLE_WEIGHT_EXL3,
+          .type = static_cast<int32_t>(call.integer(type, name)),
+          .data = call.input(data, (prefix + (is_gguf ? "blocks" : "trellis")).c_str()),
+          .suh = is_gguf ? nullptr : call.input(suh, (prefix + "suh").c_str()),
+          .svh = is_gguf ? nullptr : call.input(svh, (prefix + "svh").c_str()),
+          .out_features = call.integer(outputs, name),
+          .in_features = call.integer(inputs, name),
+          .multiplier = static_cast<uint32_t>(call.integer(multiplier, name))};
+}
+
+Result layer_output(Call& call, PyObject* out, PyObject* out_dtype, const treadle_tensor& x,
+                    const treadle_quantized_weight& weight) {
+  Shape shape(x);
+  shape.set(-1, weight.out_features);
+  return product_output(call, out, out_dtype, shape, x.dtype, x.dtype);
+}
+
+Object quantized_linear(PyObject* const* arguments) {
+  const auto [bias, out_dtype, precision, out, kernel] = unpack<5>(arguments + 1 + weight_fields);
+  Call call("linear", kernel);
+  auto args = defaults(treadle_linear_args_init);
+  args.x = call.input(arguments[0], "x");
+  const treadle_quantized_weight weight = read_weight(call, arguments + 1, "weight");
+  args.quantized_weight = &weight;
+  args.bias = call.optional_input(bias, "bias");
+  args.precision = call.choice(precision, "precision", precisions);
+
+  const Result result = layer_output(call, out, out_dtype, *args.x, weight);
+  args.out = result.tensor;
+  return call.finish<treadle_linear_plan, treadle_linear>(args, result);
+}
+
+Object quantized_gated_linear(PyObject* const* arguments) {
+  const auto [activation, alpha, limit, out_dtype, precision, out, kernel] =
+      unpack<7>(arguments + 1 + 2 * weight_fields);
+  Call call("gated_linear", kernel);
+  auto args = defaults(treadle_gated_linear_args_init);
+  args.x = call.input(arguments[0], "x");
+  const treadle_quantized_weight gate = read_weight(call, arguments + 1, "w_gate");
+  const treadle_quantized_weight up = read_weight(call, arguments + 1 + weight_fields, "w_up");
+  args.quantized_gate = &gate;
+  args.quantized_up = &up;
+  args.activation = call.choice(activation, "activation", activations);
+  args.precision = call.choice(precision, "precision", precisions);
+  args.alpha = call.real(alpha, "alpha");
+  args.limit = call.real(limit, "limit");
+
+  const Result result = layer_output(call, out, out_dtype, *args.x, gate);
+  args.out = result.tensor;
+  return call.finish<treadle_gated_linear_plan, treadle_gated_linear>(args, result);
+}
+
+Object dequantize(PyObject* const* arguments) {
+  const auto [dtype, rotated, out, kernel] = unpack<4>(arguments + weight_fields);
+  Call call("dequantize", kernel);
+  auto args = defaults(treadle_dequantize_args_init);
+  const treadle_quantized_weight weight = read_weight(call, arguments, "weight");
+  args.weight = &weight;
+  args.rotated = call.flag(rotated, "rotated") ? 1 : 0;
+
+  const bool is_padded = args.rotated != 0 && weight.format == TREADLE_WEIGHT_EXL3;
+  const Shape shape = is_padded ? Shape{Shape(*weight.svh)[-1], Shape(*weight.suh)[-1]}
+                                : Shape{weight.out_features, weight.in_features};
+  const Result result = product_output(call, out, dtype, shape, float32, float32, "dtype");
+  args.out = result.tensor;
+  return call.finish<treadle_dequantize_plan, treadle_dequantize>(args, result);
 }
 
 // ---- Merging attention, and rotary embedding ----------------------------------------------------
@@ -625,6 +703,9 @@ PyMethodDef* operations() {
                                 method<matmul, 10>("matmul"),
                                 method<linear, 7>("linear"),
                                 method<gated_linear, 10>("gated_linear"),
+                                method<quantized_linear, 13>("quantized_linear"),
+                                method<quantized_gated_linear, 22>("quantized_gated_linear"),
+                                method<dequantize, 11>("dequantize"),
                                 method<hadamard, 9>("hadamard"),
                                 method<hadamard_pair, 13>("hadamard_pair"),
                                 method<hadamard_quantize, 7>("hadamard_quantize"),

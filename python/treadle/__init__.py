@@ -37,6 +37,7 @@ from treadle._operations import (
     rope,
 )
 from treadle._quantized import QuantizedKV
+from treadle._weights import Exl3Weight, GgufWeight
 
 __version__ = _native.version()
 
@@ -47,7 +48,9 @@ __all__ = [
     "Device",
     "DeviceError",
     "Error",
+    "Exl3Weight",
     "Explanation",
+    "GgufWeight",
     "InvalidValueError",
     "KVCache",
     "QuantizedKV",

@@ -9,6 +9,7 @@ from typing import Any
 from treadle import _gradients, _native, _operations
 from treadle._errors import InvalidValueError
 from treadle._frameworks import CPU, CUDA, current_streams
+from treadle._weights import QuantizedWeight
 
 Operation = str | Callable[..., Any]
 
@@ -34,6 +35,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 } | {
     f"{name}_backward": getattr(_gradients, f"{name}_backward")
     for name in ("merge_attention", "rope", "glu", "gated", "rms_norm")
+}
+# Quantized weights have kernels of their own.
+OPERATIONS |= {
+    "quantized_linear": _operations.linear,
+    "quantized_gated_linear": _operations.gated_linear,
+    "dequantize": QuantizedWeight.dequantize,
 }
 
 

@@ -11,6 +11,7 @@ from treadle._calls import call
 from treadle._errors import DTypeError, InvalidValueError
 from treadle._frameworks import Array, dtype_name
 from treadle._quantized import QuantizedKV
+from treadle._weights import QuantizedWeight, parts_of_pair
 
 _BLOCK_SIZE = (128, 128)
 _NEITHER = (None, None)
@@ -319,8 +320,13 @@ def linear(
     out: Array | None = None,
     kernel: str | None = None,
 ) -> Array:
-    """x @ weight.T + bias, for x [..., K], weight [N, K] and bias [N]. The rest is `matmul`'s."""
+    """x @ weight.T + bias, for x [..., K], weight [N, K] and bias [N]. The rest is `matmul`'s.
+
+    The weight may be a `GgufWeight` or an `Exl3Weight`. The result then has x's dtype, or float32.
+    """
     dtype = None if out_dtype is None else dtype_name(out_dtype)
+    if isinstance(weight, QuantizedWeight):
+        return call("quantized_linear", x, *weight._parts, bias, dtype, precision, out, kernel)
     return call("linear", x, weight, bias, dtype, precision, out, kernel)
 
 
@@ -339,10 +345,13 @@ def gated_linear(
 ) -> Array:
     """`gated` of x @ w_gate.T and x @ w_up.T, for x [..., K] and weights [N, K].
 
-    The weights may be halves of one array, or its even and odd rows. `out_dtype` and `precision`
-    are `matmul`'s.
+    The weights may be halves of one array, or its even and odd rows, or be two quantized weights
+    of one format. `out_dtype` and `precision` are `matmul`'s.
     """
     dtype = None if out_dtype is None else dtype_name(out_dtype)
+    if isinstance(w_gate, QuantizedWeight) or isinstance(w_up, QuantizedWeight):
+        options = activation, alpha, limit, dtype, precision, out, kernel
+        return call("quantized_gated_linear", x, *parts_of_pair(w_gate, w_up), *options)
     return call(
         "gated_linear", x, w_gate, w_up, activation, alpha, limit, dtype, precision, out, kernel
     )

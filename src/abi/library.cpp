@@ -44,7 +44,7 @@ void for_each_table(const Visitor& visit) {
   visit(Names{"hadamard", "hadamard_pair", "hadamard_quantize"}, hadamard::kernels());
   visit(Names{"matmul", "linear"}, matmul::kernels());
   visit(Names{"gated_linear"}, matmul::gated_kernels());
-  visit(Names{"quantized_linear"}, quantized::kernels());
+  visit(Names{"quantized_linear", "quantized_gated_linear"}, quantized::kernels());
   visit(Names{"dequantize"}, quantized::dequantize::kernels());
   visit(Names{"merge_attention"}, merge::kernels());
   visit(Names{"merge_attention_backward"}, merge::backward::kernels());

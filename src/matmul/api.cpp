@@ -9,6 +9,7 @@
 #include "core/operation.h"
 #include "core/overlap.h"
 #include "matmul/kernels.h"
+#include "quantized/api.h"
 
 namespace treadle::matmul {
 namespace {
@@ -227,11 +228,13 @@ void treadle_linear_args_init(treadle_linear_args* args, size_t struct_size) {
 
 treadle_status treadle_linear_plan(treadle_context* context, const treadle_linear_args* args,
                                    treadle_plan* plan) {
+  if (treadle::quantized::has_weights(args)) return treadle::quantized::plan(context, args, plan);
   return treadle::matmul::linear.plan(context, args, plan);
 }
 
 treadle_status treadle_linear(treadle_context* context, const treadle_linear_args* args,
                               const treadle_launch* launch) {
+  if (treadle::quantized::has_weights(args)) return treadle::quantized::run(context, args, launch);
   return treadle::matmul::linear.run(context, args, launch);
 }
 
@@ -242,10 +245,12 @@ void treadle_gated_linear_args_init(treadle_gated_linear_args* args, size_t stru
 treadle_status treadle_gated_linear_plan(treadle_context* context,
                                          const treadle_gated_linear_args* args,
                                          treadle_plan* plan) {
+  if (treadle::quantized::has_weights(args)) return treadle::quantized::plan(context, args, plan);
   return treadle::matmul::gated_linear.plan(context, args, plan);
 }
 
 treadle_status treadle_gated_linear(treadle_context* context, const treadle_gated_linear_args* args,
                                     const treadle_launch* launch) {
+  if (treadle::quantized::has_weights(args)) return treadle::quantized::run(context, args, launch);
   return treadle::matmul::gated_linear.run(context, args, launch);
 }

@@ -1,34 +1,39 @@
 #include "quantized/kernels.h"
 
-#include <initializer_list>
+#include <array>
 
 #include "cpu/kernel_rows.h"
 
 namespace treadle::quantized {
 
+TREADLE_DECLARE_CPU_ROWS(few_rows)
+TREADLE_DECLARE_CPU_ROWS(packed)
+
 KernelTable<Problem> kernels() {
-  static constexpr std::initializer_list<const Kernel<Problem>*> table{
+  static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-  // GGUF
+      // GGUF
       &cuda_gguf_expanded,
 
   // EXL3
 #endif
-  };
+      TREADLE_CPU_ROWS(few_rows), TREADLE_CPU_ROWS(packed)};
   return table;
 }
 
 namespace dequantize {
 
+TREADLE_DECLARE_CPU_ROWS(expand)
+
 KernelTable<Problem> kernels() {
-  static constexpr std::initializer_list<const Kernel<Problem>*> table{
+  static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-  // GGUF
+      // GGUF
       &cuda_gguf,
 
   // EXL3
 #endif
-  };
+      TREADLE_CPU_ROWS(expand)};
   return table;
 }
 

@@ -68,8 +68,9 @@ struct Problem {
   Epilogue epilogue;                       // a bias, or if it is gated an activation, or nothing
 
   // Leading axes of x and out that no one stride walks. Kernels ignore it: they are run once for
-  // each of its indices.
+  // each of its indices, and when asked whether they serve it see its least aligned x and out.
   matmul::Batch batch;
+  matmul::Offsets shown;  // where those lie in the batch
 
   bool empty() const { return rows == 0 || columns == 0; }
 

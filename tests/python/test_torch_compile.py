@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils import _pytree, checkpoint  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
+from quantized_weights import random_weight  # noqa: E402
 from torch_cases import (  # noqa: E402
     CASES,
     angles,
@@ -87,6 +88,17 @@ def return_the_rest(x, weight):
     ]
 
 
+def use_quantized(x, weight):
+    """Each operation on a quantized [32, 32] weight, without `out=` and with it."""
+    calls = [
+        (treadle.linear, x, weight),
+        (treadle.gated_linear, x, weight, weight),
+        (weight.dequantize,),
+    ]
+    for function, *arguments in calls:
+        function(*arguments, out=function(*arguments))
+
+
 class Recorder(TorchDispatchMode):
     """Keeps the first call of each of Treadle's operators."""
 
@@ -108,12 +120,14 @@ def recorded():
 
 def record(device):
     x, weight = randn((1, 5, 2, 32), (32, 32), device=device)
+    quantized = random_weight("Q4_0", 32, 32).map(torch.tensor).to(device)
     with Recorder() as recorder:
         for name in sorted(CASES, key=lambda name: name != "attention_options"):
             results_and_gradients(CASES[name].call, leaves(CASES[name].inputs(device)))
         decode(x.half(), x.half(), *new_caches(device))
         write_everything(x, weight)
         return_the_rest(x, weight)
+        use_quantized(x, quantized)
     return recorder.calls
 
 

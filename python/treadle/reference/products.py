@@ -6,9 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from treadle._weights import QuantizedWeight
+
 from .accuracy import Expected, Rounding, expect
 from .arrays import Array, dtype_name, float64, moved, rounded
 from .formulas import activated, gating
+from .weights import projection
 
 # The most that a term changes, relatively, when both its factors are cut to TF32.
 _TF32_ERROR = 2.0**-9
@@ -94,6 +97,22 @@ def _by_rows(x: Array, of_rows: Callable[[Array], Expected]) -> Expected:
     return Expected(exact, flat.allowed.reshape(x.shape[:-1]), flat.dtype)
 
 
+def _expect_of_quantized(
+    x: Array, weights: list[QuantizedWeight], finish: Callable[..., Array], out_dtype: object
+) -> Expected:
+    """The rule of x's dtype, to which a kernel may round weights and rotated activations."""
+
+    def of_rows(rows: Array) -> Expected:
+        with np.errstate(all="ignore"):
+            formulas = [projection(float64(rows), weight) for weight in weights]
+        expected = expect(
+            lambda step: finish(step, *[formula(step) for formula in formulas]), dtype_name(x.dtype)
+        )
+        return expected.stored_as(dtype_name(out_dtype or x.dtype))
+
+    return _by_rows(x, of_rows)
+
+
 def linear(
     x: Array,
     weight: Array,
@@ -103,6 +122,12 @@ def linear(
     precision: str = "exact",
 ) -> Expected:
     """x @ weight.T + bias."""
+
+    def add_bias(step: Rounding, product: Array) -> Array:
+        return product if bias is None else step(product + float64(bias, x))
+
+    if isinstance(weight, QuantizedWeight):
+        return _expect_of_quantized(x, [weight], add_bias, out_dtype)
     return _by_rows(
         x, lambda rows: matmul(rows, weight.T, bias=bias, out_dtype=out_dtype, precision=precision)
     )
@@ -124,6 +149,8 @@ def gated_linear(
     def finish(step: Rounding, gate: Array, value: Array) -> Array:
         return gating(step, step(gate), step(value), activation, alpha, limit)
 
+    if isinstance(w_gate, QuantizedWeight):
+        return _expect_of_quantized(x, [w_gate, w_up], finish, out_dtype)
     return _by_rows(
         x, lambda rows: _expect_of_products(rows, [w_gate.T, w_up.T], finish, out_dtype, precision)
     )

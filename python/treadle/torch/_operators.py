@@ -91,6 +91,14 @@ def _register(
     return getattr(torch.ops.treadle, name).default
 
 
+def _weight(name: str) -> str:
+    """A quantized weight, whose parts `treadle._weights` lists."""
+    return (
+        f"Tensor {name}, Tensor? {name}_suh, Tensor? {name}_svh, int {name}_type, "
+        f"int {name}_multiplier, SymInt {name}_outputs, SymInt {name}_inputs"
+    )
+
+
 _SCORING = (
     "float? scale, bool causal, str align, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
     "Options options, str? out_dtype"
@@ -165,6 +173,27 @@ _TABLE = (
         _results.gated_linear,
         Backward(_product_gradients.gated_linear),
         cast=("x", "w_gate", "w_up"),
+    ),
+    Operator(
+        "quantized_linear",
+        f"Tensor x, {_weight('weight')}, Tensor? bias, {_PRODUCT}",
+        _results.quantized_linear,
+        Backward(
+            _product_gradients.quantized_linear,
+            needs={"x": (), "bias": ()},
+            offered="x and bias only",
+        ),
+        cast=("x",),
+    ),
+    Operator(
+        "quantized_gated_linear",
+        f"Tensor x, {_weight('w_gate')}, {_weight('w_up')}, {_GATING}, {_PRODUCT}",
+        _results.quantized_gated_linear,
+        Backward(_product_gradients.quantized_gated_linear, offered="x only"),
+        cast=("x",),
+    ),
+    Operator(
+        "dequantize", f"{_weight('weight')}, str? dtype, bool rotated, Out out", _results.dequantize
     ),
     Operator(
         "hadamard",

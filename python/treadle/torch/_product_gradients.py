@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import treadle
+from treadle._frameworks import dtype_name
 from treadle.torch import _gradients
 from treadle.torch._gradients import Gradients, Names, column_sums, pick
 from treadle.torch._signature import Call
@@ -67,6 +68,46 @@ def gated_linear(
         if "x" in found:
             gradients["x"] = gradients["x"] + found["x"] if "x" in gradients else found["x"]
     return gradients
+
+
+def quantized_linear(
+    wanted: Names, d_out: Tensor, layouts: dict[str, Any], **call: Any
+) -> Gradients:
+    """The dense weight lives only as long as this does."""
+    gradients = {}
+    if "x" in wanted:
+        dtype = layouts["x"][1]
+        gradients["x"] = _through(d_out.contiguous(), "weight", dtype, dtype, call)
+    if "bias" in wanted:
+        gradients["bias"] = column_sums(d_out)
+    return gradients
+
+
+def quantized_gated_linear(wanted: Names, d_out: Tensor, x: Tensor, **call: Any) -> Gradients:
+    """Computes the projections again."""
+    options = None, dtype_name(d_out.dtype), call["precision"], None
+    gate, value = (
+        torch.ops.treadle.quantized_linear(x, *_parts(name, call), *options)
+        for name in ("w_gate", "w_up")
+    )
+    d_halves = _gradients.gated(wanted, d_out, gate, value, **call)
+    from_gate = _through(d_halves["gate"], "w_gate", x.dtype, torch.float32, call)
+    return {"x": from_gate + _through(d_halves["value"], "w_up", x.dtype, torch.float32, call)}
+
+
+def _parts(weight: str, call: Call) -> list[Any]:
+    suffixes = "", "_suh", "_svh", "_type", "_multiplier", "_outputs", "_inputs"
+    return [call[weight + suffix] for suffix in suffixes]
+
+
+def _through(
+    d_out: Tensor, weight: str, dense_dtype: torch.dtype, dtype: torch.dtype, call: Call
+) -> Tensor:
+    """d_out @ a quantized weight."""
+    dense = torch.ops.treadle.dequantize(
+        *_parts(weight, call), dtype_name(dense_dtype), False, None
+    )
+    return _product(treadle.linear, d_out, dense.mT, dtype, pick(call, "precision"))
 
 
 def _product(

@@ -98,6 +98,23 @@ def gated_linear(x: Tensor, w_gate: Tensor, out_dtype: str | None, **_: Any) -> 
     return linear(x, w_gate, out_dtype)
 
 
+def quantized_linear(x: Tensor, weight_outputs: int, out_dtype: str | None, **_: Any) -> Results:
+    return {"out": _with_last(x, weight_outputs, dtype_of(out_dtype, x))}
+
+
+def quantized_gated_linear(
+    x: Tensor, w_gate_outputs: int, out_dtype: str | None, **_: Any
+) -> Results:
+    return quantized_linear(x, w_gate_outputs, out_dtype)
+
+
+def dequantize(weight: Tensor, dtype: str | None, rotated: bool, **call: Any) -> Results:
+    shape = call["weight_outputs"], call["weight_inputs"]
+    if rotated and call["weight_suh"] is not None:
+        shape = _size(call["weight_svh"], -1), _size(call["weight_suh"], -1)
+    return {"out": weight.new_empty(shape, dtype=dtype_of(dtype or "float32"))}
+
+
 def like_x(x: Tensor, **_: Any) -> Results:
     return {"out": _like(x)}
 

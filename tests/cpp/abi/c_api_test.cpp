@@ -27,6 +27,10 @@ static_assert(offsetof(treadle_cache_append_args, interleaved) == 120);
 static_assert(offsetof(treadle_matmul_args, precision) == 68);
 static_assert(offsetof(treadle_linear_args, precision) == 48);
 static_assert(offsetof(treadle_gated_linear_args, limit) == 64);
+static_assert(offsetof(treadle_linear_args, quantized_weight) == 56);
+static_assert(offsetof(treadle_gated_linear_args, quantized_up) == 80);
+static_assert(offsetof(treadle_quantized_weight, multiplier) == 56);
+static_assert(offsetof(treadle_dequantize_args, rotated) == 32);
 static_assert(offsetof(treadle_rms_norm_args, weight_offset) == 56);
 static_assert(offsetof(treadle_hadamard_args, transpose) == 72);
 static_assert(offsetof(treadle_hadamard_pair_args, transpose) == 104);
@@ -106,6 +110,38 @@ TEST_P(CApi, InitialisesNoMoreThanAnOlderStructHas) {
   operation().init(&args, offsetof(AnyArgs, rest));
   EXPECT_EQ(args.struct_size, offsetof(AnyArgs, rest));
   EXPECT_EQ(std::ranges::count(args.rest, 0xFF), args.rest.size());
+}
+
+TEST(CApiOfQuantizedWeights, ChecksTheirStruct) {
+  const Context context;
+  Operands shapes(nullptr, nullptr);
+  treadle_linear_args args;
+  treadle_linear_args_init(&args, sizeof args);
+  args.x = shapes.in({1, 64});
+  args.out = shapes.out({1, 8});
+  const treadle_quantized_weight good = *shapes.blocks(8, 64);
+  const auto plan_with = [&](const auto& change) {
+    treadle_quantized_weight weight = good;
+    change(weight);
+    treadle_linear_args changed = args;
+    changed.quantized_weight = &weight;
+    treadle_plan plan{.struct_size = sizeof plan};
+    return treadle_linear_plan(context.get(), &changed, &plan);
+  };
+  constexpr treadle_status invalid = TREADLE_INVALID_VALUE;
+  EXPECT_EQ(plan_with([](auto&) {}), TREADLE_OK) << treadle_last_error();
+  expect_failure(plan_with([](auto& w) { w.struct_size = 0; }), invalid, "weight.struct_size is 0");
+  expect_failure(plan_with([](auto& w) { w.format = 0; }), invalid, "weight has format 0");
+  expect_failure(plan_with([](auto& w) { w.type += 256; }), TREADLE_UNSUPPORTED, "GGUF type 264");
+  expect_failure(plan_with([](auto& w) { w.format = TREADLE_WEIGHT_EXL3; }), invalid, "codebook 8");
+  expect_failure(plan_with([](auto& w) { w.multiplier = 1; }), invalid, "belong to EXL3");
+  expect_failure(plan_with([](auto& w) { w.in_features = 32; }), invalid, "holds 64 input");
+  expect_failure(plan_with([](auto& w) { w.reserved = 1; }), invalid, "weight.reserved is 1");
+
+  args.weight = shapes.in({8, 64});
+  expect_failure(plan_with([](auto&) {}), invalid, "both given");
+  args.struct_size = offsetof(treadle_linear_args, quantized_weight);  // an older caller's
+  EXPECT_EQ(plan_with([](auto& w) { w.format = 0; }), TREADLE_OK) << treadle_last_error();
 }
 
 TEST_P(CApi, PlansFromShapesAlone) {

@@ -215,6 +215,45 @@ TEST(CppApi, GatedLinear) {
   EXPECT_THAT(out, is_near({4, -10}));
 }
 
+TEST(CppApi, GgufWeights) {
+  const Context context;
+  std::array<uint8_t, 34> eights{0x00, 0x38, 6};  // a scale of 0.5, then 6 and zeros
+  std::array<uint8_t, 18> fours{0x00, 0x40};      // a scale of 2, and every code -8
+  const GgufWeight gate{{eights.data(), uint8, {1, 34}}, GgufType::q8_0};
+  const GgufWeight up{{fours.data(), uint8, {1, 18}}, GgufType::q4_0};
+  const Floats x(32, 1);
+  Floats out(1);
+  linear(context, {.x = view(x), .weight = gate, .out = view(out)});
+  EXPECT_EQ(out[0], 3);
+  GatedLinearArgs args{
+      .x = view(x), .w_gate = gate, .w_up = up, .out = view(out), .activation = Activation::relu};
+  gated_linear(context, args);
+  EXPECT_EQ(out[0], 3 * 32 * -16);
+  args.w_up = view(x, {1, 32});
+  EXPECT_THAT([&] { gated_linear(context, args); }, throws("must both be given"));
+}
+
+TEST(CppApi, Exl3Weights) {
+  const std::vector<int16_t> trellis(size_t{8} * 8 * 16, -1);
+  const std::vector<uint16_t> ones(128, 0x3c00);
+  const std::vector<uint16_t> twos(128, 0x4000);
+  // Every state is 0xffff, whose product with this multiplier has bytes that add up to 510.
+  const Exl3Weight weight{.trellis = {trellis.data(), int16, {8, 8, 16}},
+                          .suh = {ones.data(), float16, {128}},
+                          .svh = {twos.data(), float16, {128}},
+                          .codebook = Codebook::mul1,
+                          .multiplier = 1,
+                          .out_features = 1,
+                          .in_features = 2};
+  constexpr float value = -238.0F / 131072;
+  Floats z(size_t{128} * 128);
+  dequantize(Context(), {.weight = weight, .out = view(z, {128, 128}), .rotated = true});
+  EXPECT_THAT(z, testing::Each(value));
+  Floats dense(2);
+  dequantize(Context(), {.weight = weight, .out = view(dense, {1, 2})});
+  EXPECT_THAT(dense, is_near({2 * 128 * value, 0}));
+}
+
 TEST(CppApi, RmsNorm) {
   const Floats weight{9, 19};
   Floats x{3, -3};

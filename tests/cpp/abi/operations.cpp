@@ -1,5 +1,6 @@
 #include "operations.h"
 
+#include <cmath>
 #include <cstring>
 
 namespace treadle::testing {
@@ -74,6 +75,11 @@ void bind_gated_linear(treadle_gated_linear_args& args, Operands& operands) {
   args.x = args.w_gate = args.w_up = operands.in({side, side});
   args.out = operands.out({side, side});
   args.activation = TREADLE_ACTIVATION_RELU;
+}
+
+void bind_dequantize(treadle_dequantize_args& args, Operands& operands) {
+  args.weight = operands.blocks(side, side);
+  args.out = operands.out({side, side});
 }
 
 void bind_rms_norm(treadle_rms_norm_args& args, Operands& operands) {
@@ -171,6 +177,15 @@ float turned(float input, int64_t index) { return index % 2 == 0 ? 0 : 2 * input
 float turned_back(float input, int64_t index) { return turned(input, index + 1); }
 float square(float input, int64_t /*index*/) { return input * input; }
 
+// The input's bits read as a float16, times one of its bytes, rounded to bfloat16.
+float dequantized(float input, int64_t index) {
+  const int bits = bfloat16_bits(input);
+  const float scale = std::ldexp(static_cast<float>(1024 + bits % 1024), bits / 1024 - 25);
+  const auto code = static_cast<int8_t>(index % 2 == 0 ? bits : bits >> 8);
+  const auto exact = std::bit_cast<uint32_t>(scale * static_cast<float>(code));
+  return std::bit_cast<float>(exact + 0x7fff + (exact >> 16 & 1));
+}
+
 // The codes 127, 0, 0, 0 of each block and then the scales, read as if they were bfloat16.
 float quantized(float input, int64_t index) {
   const uint32_t word = index < elements / 2 ? 127 : std::bit_cast<uint32_t>(2 * input / 127);
@@ -192,6 +207,7 @@ const std::vector<Operation>& operations() {
                                DESCRIBE(matmul, dot),
                                DESCRIBE(linear, dot),
                                DESCRIBE(gated_linear, dot_squared),
+                               DESCRIBE(dequantize, dequantized),
                                DESCRIBE(rms_norm, mean),
                                DESCRIBE(hadamard, impulses),
                                DESCRIBE(hadamard_pair, impulses),

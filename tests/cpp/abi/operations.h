@@ -63,6 +63,15 @@ class Operands {
     return args;
   }
 
+  // Q8_0 blocks, whose scales and codes are the input's bytes.
+  const treadle_quantized_weight* blocks(int64_t outputs, int64_t inputs) {
+    weight_ = {.struct_size = sizeof weight_,
+               .format = TREADLE_WEIGHT_GGUF,
+               .type = TREADLE_GGUF_Q8_0,
+               .data = in({outputs, inputs / 32 * 34}, uint8)};
+    return &weight_;
+  }
+
  private:
   const treadle_tensor* view(const void* data, const Sizes& shape, treadle_dtype dtype) {
     return &views_.emplace_back(tensors_.emplace_back(data, dtype, shape, device_).view());
@@ -74,6 +83,7 @@ class Operands {
   std::deque<Tensor> tensors_;
   std::deque<treadle_tensor> views_;
   std::deque<std::any> forwards_;
+  treadle_quantized_weight weight_{};
 };
 
 // Room for any operation's arguments, also from a later version.
