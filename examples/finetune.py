@@ -76,7 +76,7 @@ def main() -> int:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--text", type=Path, default=Path(__file__).with_name("opticks.txt"))
     add("--steps", type=int, default=30)
-    add("--tokens", type=int, default=64, help="in each step")
+    add("--tokens", type=int, default=32, help="in each step")
     add("--plot", type=Path, default=Path("finetune.svg"))
     args = parser.parse_args()
     if args.steps < 1 or args.tokens < 2:

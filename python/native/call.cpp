@@ -272,7 +272,8 @@ void Call::refuse(treadle_status status, const char* name, const std::string& wh
 
 double Call::real(PyObject* value, const char* name) const {
   // A tensor with one element converts to a number, which would cut off its gradient.
-  if (PyFloat_Check(value) == 0 && PyObject_HasAttrString(value, "requires_grad") != 0) {
+  const bool is_plain = PyFloat_Check(value) != 0 || PyLong_Check(value) != 0;
+  if (!is_plain && PyObject_HasAttrString(value, "requires_grad") != 0) {
     try {
       call_method(framework_of(value), names().read, value);
     } catch (const ErrorSet&) {

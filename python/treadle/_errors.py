@@ -24,7 +24,7 @@ class UnsupportedError(Error, ValueError, NotImplementedError):
 
 
 class NeedsAutogradError(UnsupportedError):
-    """A tensor requires a gradient. The call is then made again, through PyTorch's dispatcher."""
+    """A tensor requires a gradient. The call is then made again, through `treadle.torch`."""
 
 
 class CacheFullError(Error):

@@ -191,7 +191,8 @@ class Torch(Framework):
     def stream(self, array: Array) -> int | None:
         if self._is_tracing():
             raise UnsupportedError("is being traced, but torch.jit.trace cannot record this call")
-        return self._raw_stream(array.get_device()) if array.is_cuda else 0
+        gpu = array.get_device()
+        return self._raw_stream(gpu) if gpu >= 0 else 0
 
     def current_stream(self, gpu: int) -> int:
         return int(self._raw_stream(gpu))

@@ -23,7 +23,7 @@ def test_a_result_is_an_ordinary_tensor(x):
     assert result.resize_(100).shape == (100,)
 
 
-def test_a_call_that_needs_no_gradient_goes_around_the_dispatcher(x, monkeypatch):
+def test_a_call_that_needs_no_gradient_goes_straight_to_the_library(x, monkeypatch):
     weight = torch.nn.Parameter(x.clone())
     assert treadle.linear(x, weight).requires_grad
     monkeypatch.delattr("treadle.torch.dispatch")

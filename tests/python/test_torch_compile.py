@@ -15,7 +15,6 @@ from torch_cases import (  # noqa: E402
     CASES,
     angles,
     assert_identical,
-    each_case,
     each_torch_device,
     leaves,
     randn,
@@ -159,11 +158,22 @@ def test_opcheck(operator, registered, device, recorded):
 
 
 @each_torch_device
-@each_case
-def test_both_passes_compile(case, device):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "merge_attention",
+        "hadamard_in_place",
+        "matmul_epilogue",
+        "gated_linear",
+        "rms_norm_residual",
+    ],
+)
+def test_calls_made_of_several_operators_compile_with_gradients(name, device):
+    """opcheck has traced both passes of each operator with dynamic shapes."""
+    case = CASES[name]
     found, wanted = (
         results_and_gradients(function, leaves(case.inputs(device)))
-        for function in (compiled(case.call), case.call)
+        for function in (compiled(case.call, dynamic=False), case.call)
     )
     assert_close(found, wanted)
 
@@ -173,9 +183,10 @@ def test_calls_without_gradients_compile_once_for_all_lengths(device):
     def function(x, weight):
         return write_everything(x, weight) + return_the_rest(x, weight)
 
-    whole = compiled(function)
+    whole = compiled(function, dynamic=None)
     for tokens in (5, 7):
         inputs = randn((1, tokens, 2, 32), (32, 32), device=device)
+        torch._dynamo.mark_dynamic(inputs[0], 1)
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_identical(whole(*inputs), function(*inputs))
 
@@ -235,7 +246,7 @@ def test_an_out_of_place_transform_leaves_its_input_and_autocast_applies(device)
 
     x, weight = randn((3, 16), (8, 16), device=device)
     before = x.clone()
-    assert_identical(compiled(function)(x, weight), function(x, weight))
+    assert_identical(compiled(function, dynamic=False)(x, weight), function(x, weight))
     assert_identical(x, before)
 
 
@@ -281,9 +292,10 @@ def train_through_compat(qkv):
 
 @each_torch_device
 def test_the_drop_in_interfaces_compile_with_gradients(device):
-    inputs = randn((2, 7, 3, 2, 32), device=device)
-    functions = compiled(train_through_compat), train_through_compat
-    assert_close(*(results_and_gradients(function, leaves(inputs)) for function in functions))
+    inputs = leaves(randn((2, 7, 3, 2, 32), device=device))
+    torch._dynamo.mark_dynamic(inputs[0], 1)
+    functions = compiled(train_through_compat, dynamic=None), train_through_compat
+    assert_close(*(results_and_gradients(function, inputs) for function in functions))
 
 
 @each_torch_device
@@ -303,7 +315,7 @@ def test_the_drop_in_interfaces_compile_for_inference(device):
         return *turned, rows, bert_padding.pad_input(packed, indices, 2, 8), record.abs()
 
     runs = []
-    for run in compiled(function), function:
+    for run in compiled(function, dynamic=False), function:
         q, *caches = randn((2, 3, 2, 32), (2, 8, 2, 32), (2, 8, 2, 32), device=device)
         lengths = torch.tensor([2, 5], device=device, dtype=torch.int32)
         runs.append([*run(q, *caches, lengths), *caches])
@@ -317,7 +329,7 @@ def test_a_kv_caches_step_compiles(device):
         return cache.attend(step, x)
 
     runs = []
-    for function in compiled(layer), layer:
+    for function in compiled(layer, dynamic=False), layer:
         cache = treadle.KVCache(4, 2, 32, dtype=torch.float16, device=device, format="int8")
         step = cache.extend({cache.add(): 3, cache.add(): 2})
         runs.append(function(cache, step, *randn((5, 2, 32), device=device, dtype=torch.float16)))

@@ -1,9 +1,10 @@
 """Saves a call for its backward pass, and refuses the gradients that a formula does not give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from itertools import compress
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,74 +15,28 @@ from treadle.torch._signature import Call, tensors_in
 
 LIBRARY = torch.library.Library("treadle", "DEF")
 
+Run = Callable[[Call], Sequence[Tensor]]
+
 
 @dataclass(frozen=True)
 class Backward:
     formula: Callable[..., _gradients.Gradients] = _gradients.none
     results: tuple[str, ...] = ()
-    """The results that the formula reads, if any: it then reads all of them."""
+    """The names under which the formula reads the results."""
     needs: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Inputs that are saved only if one of these arguments is a wanted input, or a name."""
+    """Inputs that are saved only if one of these is a wanted input, or an option set to a name."""
     offered: str = "nothing"
+    """What has a gradient, in the words of the error for what has none."""
 
     @property
     def is_offered(self) -> bool:
         return self.formula is not _gradients.none
 
-    def register(self, name: str, arguments: tuple[str, ...], tensors: tuple[str, ...]) -> None:
-        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            self._save(ctx, dict(zip(arguments, inputs, strict=True)), tensors, output)
-
-        def backward(ctx: Any, *d_results: Any) -> tuple[Any, ...]:
-            gradients = self._gradients(ctx, name, d_results)
-            return tuple([gradients.get(argument) for argument in arguments])
-
-        torch.library.register_autograd(
-            f"treadle::{name}", backward, setup_context=save, lib=LIBRARY
-        )
-
-    def _save(self, ctx: Any, call: Call, inputs: tuple[str, ...], output: Any) -> None:
-        given = [name for name in inputs if call[name] is not None]
-        ctx.lists = {name: len(call[name]) for name in given if isinstance(call[name], list)}
-        ctx.wanted = [n for n in given if any(x.requires_grad for x in tensors_in(call[n]))]
-        ctx.layouts = {name: _layout_of(call[name]) for name in ctx.wanted}
-
-        def is_needed(name: str) -> bool:
-            reasons = self.needs.get(name)
-            return reasons is None or any(
-                reason in ctx.wanted or isinstance(call[reason], str) for reason in reasons
-            )
-
-        saved = {name: call[name] for name in given if is_needed(name)}
-        if not self.is_offered:
-            saved = {}
-        elif self.results:
-            saved.update(zip(self.results, output, strict=True))
-        ctx.saved_names, ctx.call = tuple(saved), call | dict.fromkeys(given)
-        ctx.save_for_backward(*[x for value in saved.values() for x in tensors_in(value)])
-        ctx.set_materialize_grads(False)
-
-    def _gradients(self, ctx: Any, operation: str, d_results: tuple[Any, ...]) -> Call:
-        gradients: Call = {name: [None] * count for name, count in ctx.lists.items()}
-        arrived = [x for value in d_results for x in tensors_in(value)]
-        if not arrived:
-            return gradients
-
-        call, saved = dict(ctx.call), iter(ctx.saved_tensors)
-        for name in ctx.saved_names:
-            count = ctx.lists.get(name)
-            call[name] = next(saved) if count is None else [next(saved) for _ in range(count)]
-        is_cast = torch._C._is_any_autocast_enabled()
-        with torch.autocast(arrived[0].device.type, enabled=False) if is_cast else nullcontext():
-            found = self.formula(ctx.wanted, *d_results, layouts=ctx.layouts, **call)
-
-        for name in ctx.wanted:
-            if name in found:
-                gradients[name] = found[name]
-            else:
-                message = self.refusal(operation, name)
-                gradients[name] = _refuse_later(message, arrived[0], ctx.layouts[name])
-        return gradients
+    def saves(self, name: str, wanted: Collection[str], call: Call) -> bool:
+        reasons = self.needs.get(name)
+        if reasons is None:
+            return self.is_offered
+        return any(reason in wanted or isinstance(call[reason], str) for reason in reasons)
 
     def refusal(self, operation: str, name: str) -> str:
         if operation.endswith("_backward"):
@@ -92,15 +47,58 @@ class Backward:
         )
 
 
-def _layout_of(value: Tensor | list[Tensor]) -> Any:
-    return [*map(_layout_of, value)] if isinstance(value, list) else (value.shape, value.dtype)
+class Recorded(torch.autograd.Function):  # type: ignore[misc]
+    """A node of autograd's graph. `register_autograd`'s takes 0.3 ms for attention's arguments."""
 
+    operation: ClassVar[str]
+    rule: ClassVar[Backward]
 
-def _refuse_later(message: str, d_result: Tensor, layout: Any) -> Any:
-    """The error is an operator, since a compiler traces even a backward pass that never runs."""
-    if isinstance(layout, list):
-        return [_refuse_later(message, d_result, each) for each in layout]
-    return torch.ops.treadle.missing_gradient(d_result.detach(), *layout, message)
+    @classmethod
+    def record(cls, run: Run, call: Call, inputs: Sequence[str]) -> Sequence[Tensor]:
+        given = {name: tensors_in(call[name]) for name in inputs if call[name] is not None}
+        tensors = [x for value in given.values() for x in value]
+        return cls.apply((cls, run, call, given), *tensors)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def forward(ctx: Any, request: tuple[Any, Run, Call, Call], *tensors: Tensor) -> Any:
+        node, run, call, given = request
+        results, rule = run(call), node.rule
+        names = [name for name, value in given.items() for _ in value]
+        layouts = [(x.shape, x.dtype) if x.requires_grad else None for x in tensors]
+        ctx.node, ctx.inputs = node, list(zip(names, layouts, strict=True))
+        ctx.wanted = {name: layout for name, layout in ctx.inputs if layout}
+        ctx.call = call | {name: None if isinstance(call[name], Tensor) else () for name in given}
+
+        is_saved = [rule.saves(name, ctx.wanted, call) for name in names]
+        ctx.saved_names = [*compress(names, is_saved), *rule.results]
+        ctx.save_for_backward(*compress(tensors, is_saved), *results[: len(rule.results)])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        arrived = next((x for x in d_results if x is not None), None)
+        if arrived is None:
+            return (None,) * (1 + len(ctx.inputs))
+        call, rule = dict(ctx.call), ctx.node.rule
+        for name, x in zip(ctx.saved_names, ctx.saved_tensors, strict=True):
+            call[name] = x if call.get(name) is None else (*call[name], x)
+        is_cast = torch._C._is_any_autocast_enabled()
+        with torch.autocast(arrived.device.type, enabled=False) if is_cast else nullcontext():
+            found = rule.formula(ctx.wanted, *d_results, layouts=ctx.wanted, **call)
+
+        queues = {name: iter(tensors_in(value)) for name, value in found.items()}
+        gradients: list[Tensor | None] = [None]
+        for name, layout in ctx.inputs:
+            if name in queues:
+                gradients.append(next(queues[name], None))
+            elif layout is None:
+                gradients.append(None)
+            else:  # The error is an operator, since a compiler traces even a pass that never runs.
+                message = rule.refusal(ctx.node.operation, name)
+                refuse = torch.ops.treadle.missing_gradient
+                gradients.append(refuse(arrived.detach(), *layout, message))
+        return tuple(gradients)
 
 
 def _refuse(d_result: Tensor, shape: list[int], dtype: torch.dtype, message: str) -> NoReturn:

@@ -8,11 +8,10 @@ from torch import Tensor
 from treadle._calls import NATIVE
 from treadle._errors import InvalidValueError, UnsupportedError
 from treadle._frameworks import dtype_name, random_seed
-from treadle.torch._operators import OPERATORS, Operator
+from treadle.torch._operators import OPERATORS, Operator, is_traced
 from treadle.torch._results import Results, dtype_of
 from treadle.torch._signature import Call, tensors_in
 
-_OPS = torch.ops.treadle
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -21,12 +20,13 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
     operator = OPERATORS[name]
     signature = operator.signature
     call = signature.flatten(arguments)
-    arrays = [(name, x) for name in signature.arrays for x in tensors_in(call[name])]
+    arrays = [(n, x) for n in signature.arrays if call[n] is not None for x in tensors_in(call[n])]
     if not _are_tensors(call, operator, arrays):
         return _run_uncompiled(name, arguments)
 
     for option in signature.reals:
-        if isinstance(call[option], Tensor) and call[option].requires_grad:
+        value = call[option]
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(
                 f"{name}: {option} requires a gradient, but must be a plain number"
             )
@@ -38,7 +38,7 @@ def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
         with torch.no_grad():
             return _run_uncompiled(name, signature.nest(call))
     wanted = [name for name, x in arrays if x.requires_grad] if torch.is_grad_enabled() else []
-    if not wanted and not _is_traced():
+    if not wanted and not is_traced():
         return operator.run(call)
 
     if call.get("dropout") and call["seed"] is None and call["seed_value"] is None:
@@ -60,10 +60,6 @@ def _are_tensors(call: Call, operator: Operator, arrays: list[tuple[str, Any]]) 
     """If not, the extension module either serves the call or says what is wrong with it."""
     has_first = len(tensors_in(call[operator.signature.inputs[0]])) > 0
     return has_first and all(isinstance(x, Tensor) for _, x in arrays)
-
-
-def _is_traced() -> bool:
-    return bool(torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack())
 
 
 def _run_uncompiled(name: str, arguments: Any) -> Any:
@@ -109,7 +105,7 @@ def _returned(operator: Operator, call: Call, needs_gradient: bool) -> Results:
         _check(operator, call)
         return {"out": _gated_projections(**call)}
 
-    returned = tensors_in(operator.returning(*[call[name] for name in operator.arguments]))
+    returned = operator.compute(**call)
     if "into" in call:  # one argument takes them all
         return {"into": tuple(returned)}
     names = [name for name in operator.signature.outs if _is_asked_for(name, call)]
@@ -122,13 +118,14 @@ def _is_asked_for(result: str, call: Call) -> bool:
 
 
 def _gated_projections(
-    x: Tensor, w_gate: Tensor, w_up: Tensor, out_dtype: str | None, precision: str, **call: Any
+    x: Tensor, w_gate: Tensor, w_up: Tensor, out_dtype: str | None, **call: Any
 ) -> Tensor:
     """Unfused, since the backward pass needs both projections."""
     dtype = dtype_of(out_dtype, x, w_gate)
     wide = None if dtype == x.dtype == w_gate.dtype else "float32"
-    gate, value = [_OPS.linear(x, weight, None, wide, precision, None) for weight in (w_gate, w_up)]
-    return _OPS.gated(gate, value, call["activation"], call["alpha"], call["limit"], None).to(dtype)
+    linear = call | {"x": x, "bias": None, "out_dtype": wide}
+    (gate,), (value,) = [OPERATORS["linear"].compute(weight=w, **linear) for w in (w_gate, w_up)]
+    return OPERATORS["gated"].compute(gate=gate, value=value, **call)[0].to(dtype)
 
 
 def _returned_and_copied(operator: Operator, call: Call, wanted: list[str]) -> Results:
@@ -169,7 +166,7 @@ def _copied(operator: Operator, name: str, target: Any, result: Any) -> Any:
 
 def _check(operator: Operator, call: Call) -> None:
     """Raises what the whole call would, before it is taken apart. Traced tensors have no memory."""
-    if not _is_traced():
+    if not is_traced():
         with torch.no_grad():
             operator.run(call | {"kernel": (call["kernel"],)})
 

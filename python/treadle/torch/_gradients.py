@@ -67,14 +67,14 @@ def merge_attention(
 ) -> Gradients:
     d_out = torch.zeros_like(outs[0]) if d_out is None else d_out
     d_outs, d_lses = treadle.merge_attention_backward(d_out, outs, lses, d_lse=d_lse)
-    return {"outs": list(d_outs), "lses": list(d_lses)}
+    return {"outs": d_outs, "lses": d_lses}
 
 
 def hadamard(
     wanted: Names, d_out: Tensor, x: Tensor, pre: Tensor | None, post: Tensor | None, **call: Any
 ) -> Gradients:
     forward = pick(call, "block", "scale", "base", "transpose")
-    backward = forward | {"transpose": not call["transpose"]}
+    backward: Call = forward | {"transpose": not call["transpose"]}
     gradients = {}
     if "x" in wanted:
         gradients["x"] = treadle.hadamard(d_out, pre=post, post=pre, **backward)

@@ -8,13 +8,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from treadle._calls import NATIVE
 from treadle.torch import _gradients, _product_gradients, _results
-from treadle.torch._autograd import LIBRARY, Backward
+from treadle.torch._autograd import LIBRARY, Backward, Recorded
 from treadle.torch._signature import Call, Field, Signature, tensors_in
 
 _NO_BACKWARD = Backward()
+
+
+def is_traced() -> bool:
+    return bool(torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack())
 
 
 class Operator:
@@ -32,6 +37,8 @@ class Operator:
         self.signature = Signature(f"{signature}, str? kernel")
         # A backward pass has as many results as were asked for, and no writing form.
         self.is_backward = name.endswith("_backward")
+        title = "Treadle" + name.title().replace("_", "")
+        self._node: type[Recorded] = type(title, (Recorded,), {"operation": name, "rule": backward})
         self.returning: Any = None
         self.writing: Any = None
         fields = self.signature.fields
@@ -47,24 +54,47 @@ class Operator:
         """Goes around the dispatcher."""
         return NATIVE[self.name](*self.signature.nest(call))
 
+    def compute(self, **call: Any) -> Sequence[Tensor]:
+        """New results, which autograd knows of. Only a tracer needs the dispatcher for that."""
+        if is_traced():
+            return tensors_in(self.returning(*[call[name] for name in self.arguments]))
+        own = {name: call[name] for name in self.arguments}
+        return self._node.record(self._new_results, own, self.signature.inputs)
+
+    def _new_results(self, call: Call) -> Sequence[Tensor]:
+        return tensors_in(self.run(call))
+
     def _register_returning(self, fields: Sequence[Field]) -> None:
         count = len(self.signature.outs)
 
-        def as_returned(results: Sequence[Any]) -> Any:
+        def named(values: Sequence[Any]) -> Call:
+            return dict(zip(self.arguments, values, strict=True))
+
+        def as_returned(results: Sequence[Tensor]) -> Any:
             if self.is_backward:
-                return [x for result in results for x in tensors_in(result)]
+                return list(results)
             return results[0] if count == 1 else tuple(results)
 
         def kernel(*values: Any) -> Any:
-            return as_returned(tensors_in(self.run(dict(zip(self.arguments, values, strict=True)))))
+            return as_returned(self._new_results(named(values)))
 
         def fake(*values: Any) -> Any:
-            results = self.results(**dict(zip(self.arguments, values, strict=True)))
-            return as_returned(list(results.values()))
+            results = self.results(**named(values)).values()
+            return as_returned([x for result in results for x in tensors_in(result)])
+
+        def autograd(keys: Any, *values: Any) -> Any:
+            def run(_: object = None) -> Sequence[Tensor]:
+                with torch._C._AutoDispatchBelowAutograd():
+                    below = keys & torch._C._after_autograd_keyset
+                    return tensors_in(self.returning.redispatch(below, *values))
+
+            if torch.is_grad_enabled() and torch._C._any_requires_grad(*values):
+                return as_returned(self._node.record(run, named(values), self.signature.inputs))
+            return as_returned(run())
 
         returns = "Tensor[]" if self.is_backward else f"({', '.join(['Tensor'] * count)})"
         self.returning = _register(self.name, fields, returns, kernel, fake)
-        self.backward.register(self.name, self.arguments, self.signature.inputs)
+        LIBRARY.impl(self.name, autograd, "Autograd", with_keyset=True)
 
     def _register_writing(self, fields: Sequence[Field]) -> None:
         def kernel(*values: Any) -> None:

@@ -46,6 +46,7 @@ _OPTIONS = (
 )
 _OPTION_NAMES = tuple(name for _, name, _ in _OPTIONS)
 _OPTION_DEFAULTS = tuple(default for _, _, default in _OPTIONS)
+_SEED = _OPTION_NAMES.index("seed")
 
 
 class Signature:
@@ -77,8 +78,9 @@ class Signature:
         arguments: list[Any] = []
         for kind, name in self._parameters:
             if kind == "Options":
-                options = call | {"seed": seed_of(call["seed"], call["seed_value"])}
-                arguments.append(tuple([options[option] for option in _OPTION_NAMES]))
+                options = [call[option] for option in _OPTION_NAMES]
+                options[_SEED] = seed_of(call["seed"], call["seed_value"])
+                arguments.append(tuple(options))
             elif kind in ("Cache", "Cache!"):
                 arguments.append(_nested_cache(name, call))
             elif kind == "Tensor[]":
@@ -97,9 +99,9 @@ def seed_of(seed: Tensor | None, seed_value: int | None) -> Tensor | int | None:
 
 def tensors_in(value: Any) -> list[Any]:
     """Of an argument that is a tensor, a list of them, or None."""
-    if value is None:
-        return []
-    return [x for x in value if x is not None] if isinstance(value, (tuple, list)) else [value]
+    if isinstance(value, (tuple, list)):
+        return [x for x in value if x is not None]
+    return [] if value is None else [value]
 
 
 def _fields_of(kind: str, name: str) -> list[Field]:
@@ -113,7 +115,8 @@ def _fields_of(kind: str, name: str) -> list[Field]:
 
 
 def _flat_options(options: tuple[Any, ...] | None) -> Call:
-    call = dict(zip(_OPTION_NAMES, _OPTION_DEFAULTS if options is None else options, strict=True))
+    values: tuple[Any, ...] = _OPTION_DEFAULTS if options is None else options
+    call = dict(zip(_OPTION_NAMES, values, strict=True))
     seed, call["seed_value"] = call["seed"], None
     if not isinstance(seed, Tensor) and hasattr(seed, "__index__"):
         if not -(2**63) <= seed < 2**63:  # a seed has 64 bits, which a schema holds as signed
