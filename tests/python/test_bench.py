@@ -32,6 +32,7 @@ from treadle.bench import (
     timing,
     variants,
     warming,
+    weights,
     worker,
     workloads,
 )
@@ -269,6 +270,40 @@ def test_backward_cases_are_checked_and_their_peers_give_the_same_gradients(mach
         wrong = [machine.clone(x) for x in result]
         wrong[spoiled][(-1,) * inputs[0].ndim] += 100
         assert workload.error(inputs, options, wrong) > 1
+
+
+@pytest.mark.parametrize(
+    ("workload", "weight_bytes"),
+    [
+        (weights.QuantizedLinear(1, 384, 256, weights.Gguf("Q4_0")), 384 * 8 * 18),
+        (weights.QuantizedLinear(40, 384, 512, weights.Gguf("Q6_K")), 384 * 2 * 210),
+        (weights.QuantizedLinear(1, 384, 256, weights.Exl3(3, "mul1")), 384 * 96 + 2 * 640),
+        (weights.QuantizedGatedLinear(2, 512, 256, weights.Gguf("Q4_K")), 512 * 144),
+        (weights.QuantizedGatedLinear(2, 512, 256, weights.Exl3(4)), 512 * 128 + 4 * 512),
+    ],
+    ids=lambda value: value.label() if isinstance(value, workloads.Workload) else "",
+)
+def test_quantized_weights_are_checked_counted_and_raced(machine, workload, weight_bytes):
+    case = Case(f"{'gpu' if machine.device == 'cuda' else 'cpu'}-weights", workload)
+    (row,) = Runner(machine, Setting(machines.cpu_threads())).run(case)
+    assert (row.failure, row.peer_failures) == (None, {})
+    assert row.is_sound
+
+    inputs = workload.inputs(machine, "bfloat16")
+    result = getattr(treadle, workload.operation)(*inputs)
+    assert row.bytes == workloads.nbytes(inputs[0], result) + weight_bytes
+    (peer,) = workload.peers(machine, inputs).values()
+    ours, theirs = (reference.to_numpy(y).astype("float32") for y in (result, peer()))
+    assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
+    result[-1, -1] += float(abs(ours).max())
+    assert workload.error(inputs, {}, result) > 1
+
+
+def test_a_case_bound_by_decoding_is_given_in_weights_a_second():
+    row = Row("gpu-exl3", "a", "cuda", "bfloat16", {}, series="one row", error=0, seconds=1e-6)
+    text = tables.group_table([replace(row, weights=2_500_000)], Limits(1, 1))
+    assert " 2.50e12 weights/s " in text
+    assert text.endswith("one row: weights a second: 2.50e12 (a)")
 
 
 def test_decoding_counts_only_the_keys_that_it_reads():

@@ -1,17 +1,19 @@
 """The benchmark's cases, in named groups."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from treadle import GgufWeight
 from treadle.bench import serving
 from treadle.bench.gradients import Backward, Deterministic
 from treadle.bench.products import GatedLinear, GroupedScores, GroupedValues, Linear, MixedLinear
 from treadle.bench.rowwise import Glu, Hadamard, QuantizedHadamard, RmsNorm
 from treadle.bench.variants import Biased, BlockSparse, Dropped, Softcapped, Windowed
+from treadle.bench.weights import Exl3, Gguf, QuantizedGatedLinear, QuantizedLinear
 from treadle.bench.workloads import Attention, PackedAttention, Workload
 from treadle.reference import ACTIVATIONS
 
@@ -39,6 +41,8 @@ GROUPS = {
     "gpu-gemm": "linear layers of 128 rows and more",
     "gpu-mixed": "linear layers with float16 weights and float32 activations",
     "gpu-gated-linear": "SwiGLU's two projections and its gate",
+    "gpu-gguf": "linear layers with GGUF blocks, against the same weights in bfloat16",
+    "gpu-exl3": "linear layers with EXL3 trellises, against the same weights in bfloat16",
     "cpu-attention": "attention",
     "cpu-backward": "attention's backward pass",
     "cpu-decode": "decoding with 32 query heads on 8 KV heads of 128",
@@ -47,6 +51,7 @@ GROUPS = {
     "cpu-linear": "linear layers",
     "cpu-gates": "gated activations",
     "cpu-hadamard": "the Hadamard transform",
+    "cpu-weights": "quantized linear layers, against Treadle's own in bfloat16",
     "cpu-avx2": "attention on an AVX-512 CPU, with both sides held to AVX2",
 }
 
@@ -83,6 +88,7 @@ class Case:
 
 _TINY = Attention(1, 16, 8, 64, heads_first=True, pinned_peers=False)
 _WEIGHTS = ((4096, 4096), (28672, 4096), (4096, 14336))  # Llama 3 8B's, as (outputs, depth)
+_EXL3 = Exl3(4)
 
 
 def _packed_batches() -> Iterator[PackedAttention]:
@@ -229,6 +235,55 @@ def _gpu_products() -> Iterator[Case]:
             yield Case("gpu-gated-linear", GatedLinear(rows, 28672, 4096), series=series)
 
 
+def _gpu_gguf() -> Iterator[Case]:
+    def cases(series: str, types: Iterable[str], rows: int, *weight: int) -> Iterator[Case]:
+        for type in types:
+            yield Case("gpu-gguf", QuantizedLinear(rows, *weight, Gguf(type)), series=series)
+
+    small, large, deep = _WEIGHTS
+    four_bits = ("Q4_0", "Q4_K")
+    others = [type for type in GgufWeight.TYPES if type not in four_bits]
+    for name, types in (("4 bits", four_bits), ("5 to 8 bits", others)):
+        for count, rows in (("one row", 1), ("16 rows", 16), ("64 rows", 64)):
+            yield from cases(f"{name}, {count}", types, rows, *large)
+    yield from cases("4 bits, one row, small weight", four_bits, 1, *small)
+    yield from cases("one row, deep weight", ("Q4_K", "Q6_K"), 1, *deep)
+    yield from cases("256 rows", ("Q4_K",), 256, *large)
+    for weight in small, large:
+        yield from cases("4,096 rows", ("Q8_0", "Q4_K", "Q6_K"), 4096, *weight)
+    for rows in (1, 16):
+        yield Case("gpu-gguf", QuantizedGatedLinear(rows, *large, Gguf("Q4_K")), series="gated")
+
+
+def _gpu_exl3() -> Iterator[Case]:
+    def case(series: str, rows: int, weight: tuple[int, int], format: Exl3 = _EXL3) -> Case:
+        return Case("gpu-exl3", QuantizedLinear(rows, *weight, format), series=series)
+
+    small, large, _ = _WEIGHTS
+    for codebook in ("3inst", "mcg", "mul1"):
+        yield case("4 bits, one row", 1, large, Exl3(4, codebook))
+    for bits in (2, 3, 6):
+        yield case("2, 3 and 6 bits, one row", 1, large, Exl3(bits))
+    yield case("one row, small weight", 1, small)
+    for rows in (16, 64):
+        yield case(f"{rows} rows", rows, large)
+    for weight in small, large:
+        yield case("4,096 rows", 4096, weight)
+    for rows in (1, 16):
+        yield Case("gpu-exl3", QuantizedGatedLinear(rows, *large, _EXL3), series="gated")
+
+
+def _cpu_weights() -> Iterator[Case]:
+    _, large, _ = _WEIGHTS
+    for type in GgufWeight.TYPES:
+        series = f"{type if type in ('Q8_0', 'Q4_K') else 'other types'}, one row"
+        yield Case("cpu-weights", QuantizedLinear(1, *large, Gguf(type)), series=series)
+    yield Case("cpu-weights", QuantizedLinear(1, 4096, 4096, _EXL3), series="EXL3, one row")
+    for rows in (16, 512):
+        workload = QuantizedLinear(rows, 4096, 4096, Gguf("Q4_K"))
+        yield Case("cpu-weights", workload, series=f"{rows} rows")
+
+
 def _cpu(threads: int) -> Iterator[Case]:
     for dtype, tokens, (head_dim, causal) in product(
         DTYPES, (1024, 4096), ((64, False), (128, True))
@@ -248,6 +303,7 @@ def _cpu(threads: int) -> Iterator[Case]:
     yield Case("cpu-call", _TINY, "float32")
 
     yield from _cpu_others()
+    yield from _cpu_weights()
 
 
 def _cpu_others() -> Iterator[Case]:
@@ -294,5 +350,7 @@ def all_cases(threads: int, isa: str | None = None) -> list[Case]:
         _gpu_hadamard,
         _gpu_gates_and_norms,
         _gpu_products,
+        _gpu_gguf,
+        _gpu_exl3,
     )
     return [*(case for cases in gpu for case in cases()), *cpu, *narrower]

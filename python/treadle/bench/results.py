@@ -42,6 +42,7 @@ class Row:
     seconds: float | None = None
     flops: float = 0
     bytes: int = 0  # of its inputs and its output
+    weights: int = 0  # that it decodes, where that is what bounds it
     peers: dict[str, float] = field(default_factory=dict)  # their seconds
     peer_failures: dict[str, str] = field(default_factory=dict)
     failure: str | None = None

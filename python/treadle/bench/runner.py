@@ -10,6 +10,7 @@ from typing import Any
 
 import treadle
 from treadle._quantized import map_parts
+from treadle._weights import QuantizedWeight
 from treadle.bench import machines
 from treadle.bench.cases import Case
 from treadle.bench.products import Linear
@@ -123,7 +124,10 @@ class Runner:
             call()
 
     def _copy(self, inputs: list[Array]) -> list[Array]:
-        return [map_parts(x, self.machine.clone) for x in inputs]
+        clone = self.machine.clone
+        return [
+            x.map(clone) if isinstance(x, QuantizedWeight) else map_parts(x, clone) for x in inputs
+        ]
 
     def _kernels(self, case: Case, explanation: treadle.Explanation) -> list[str]:
         if patterns := self.setting.kernel_patterns:
@@ -168,6 +172,7 @@ class Runner:
             row.error = min(workload.error(inputs, options, result), sys.float_info.max)
             traffic = workload.traffic(inputs, result)
             row.flops, row.bytes = workload.flops(), traffic
+            row.weights = workload.decoded_weights()
             candidates[kernel] = [workload.bind(operation, xs, **keywords) for xs in copies]
             del checked, result
 

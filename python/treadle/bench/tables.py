@@ -39,6 +39,10 @@ def _format_flops(per_second: float, device: str) -> str:
     return f"{_three_digits(per_second / scale)} {unit}"
 
 
+def _weights_unit(device: str) -> tuple[float, str]:
+    return (1e9, "e9") if device == "cpu" else (1e12, "e12")
+
+
 def _format_bytes(per_second: float) -> str:
     return f"{_three_digits(per_second / 1e9)} GB/s"
 
@@ -54,7 +58,10 @@ def _cells(row: Row, limits: Limits, peers: list[str]) -> list[str]:
     cells = [row.name, row.dtype, (row.kernel or "-") + mark]
     if row.seconds is None or row.error is None:
         return [*cells, "FAILED", *["-"] * (3 + len(peers))]
-    if row.is_compute_bound(limits):
+    if row.weights:
+        scale, unit = _weights_unit(row.device)
+        rate = f"{_three_digits(row.weights / row.seconds / scale)}{unit} weights/s"
+    elif row.is_compute_bound(limits):
         rate = _format_flops(row.flops / row.seconds, row.device)
     else:
         rate = _format_bytes(row.bytes / row.seconds)
@@ -107,6 +114,9 @@ def _summaries(rows: list[Row], limits: Limits, peers: list[str]) -> list[str]:
     for peer in peers:
         if (summary := summarise(rows, peer)) and (is_named or summary.count > 1):
             lines.append(f"vs {peer}: {_format_summary(summary, rows, 'x')}")
+    scale, unit = _weights_unit(rows[0].device)
+    if summary := summarise_by(rows, lambda row: row.seconds and row.weights / row.seconds / scale):
+        lines.append(f"weights a second: {_format_summary(summary, rows, unit)}")
     is_streamed = all(row.bytes >= _STREAMED_BYTES for row in rows if row.is_sound)
     if is_named and is_streamed and any(row.peers.keys() & {"copy", "read"} for row in rows):
         summary = summarise_by(rows, lambda row: row.share(limits))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from treadle import QuantizedKV, reference
+from treadle._weights import QuantizedWeight
 from treadle.bench.machines import Machine
 from treadle.bench.timing import Call
 from treadle.reference.arrays import Array, moved
@@ -52,6 +53,10 @@ class Workload(ABC):
 
     def flops(self) -> float:
         """The arithmetic of its matrix products."""
+        return 0
+
+    def decoded_weights(self) -> int:
+        """How many weights it decodes, if that rather than memory or arithmetic bounds it."""
         return 0
 
     def traffic(self, inputs: list[Array], result: Array) -> int:
@@ -194,9 +199,11 @@ class PackedAttention(Workload):
 
 
 def nbytes(*arrays: Array) -> int:
-    return sum(
-        nbytes(x.values, x.scales)
-        if isinstance(x, QuantizedKV)
-        else math.prod(x.shape) * x.itemsize
-        for x in arrays
-    )
+    def of_one(x: Array) -> int:
+        if isinstance(x, QuantizedKV):
+            return nbytes(x.values, x.scales)
+        if isinstance(x, QuantizedWeight):
+            return x.nbytes
+        return int(math.prod(x.shape) * x.itemsize)
+
+    return sum(map(of_one, arrays))
