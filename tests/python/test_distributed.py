@@ -9,6 +9,7 @@ import sys
 from functools import cache
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -206,6 +207,17 @@ def on_ranks_train(method):
     assert torch.equal(x.grad, plain)
     with pytest.raises(treadle.UnsupportedError, match="create_graph"):
         torch.autograd.grad(loss(x), x, create_graph=True)
+
+    for name in ("scale", "softcap"):
+        with pytest.raises(treadle.UnsupportedError, match=f"{name} requires a gradient"):
+            attention(x, x, x, method=method, **{name: torch.ones((), requires_grad=True)})
+
+    # PyTorch's own switch would import the compiler.
+    switch = mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True)
+    spy = mock.patch.object(treadle, "attention_backward", wraps=treadle.attention_backward)
+    with switch, spy as backward:
+        loss(x).backward()
+    assert {call.kwargs["deterministic"] for call in backward.call_args_list} == {True}
 
     with torch.autocast("cpu", torch.bfloat16):
         out = attention(x, x, x.bfloat16(), method=method)

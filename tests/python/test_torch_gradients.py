@@ -76,6 +76,14 @@ def test_operands_of_two_dtypes(device, out_dtype):
     torch.testing.assert_close(weight.grad, x.sum(0).half().expand_as(weight))
 
 
+@each_torch_device
+def test_attention_with_a_float32_result(device):
+    inputs = randn(*QKV, device=device, dtype=torch.bfloat16)
+    wide = partial(treadle.attention, out_dtype=torch.float32)
+    assert wide(*leaves(inputs)).dtype == torch.float32
+    assert_follows(lambda *qkv: wide(*qkv).bfloat16(), lambda *qkv: attention(*qkv)[0], inputs)
+
+
 @pytest.mark.parametrize("shapes", [[(0, 3, 4), (1, 4, 5)], [(3, 0), (0, 5)], [(0, 4), (2, 4, 5)]])
 def test_empty_products(shapes):
     found, wanted = (

@@ -112,6 +112,14 @@ def test_patched_models_with_further_options(device, architecture, options):
     assert_trains_as(stock, integration.patch(copy.deepcopy(stock)), "right")
 
 
+@pytest.mark.parametrize("kind", ["full_backward_hook", "full_backward_pre_hook"])
+def test_a_projections_backward_hook_is_called(kind):
+    model, hook = integration.patch(build("llama", "cpu")), mock.Mock(return_value=None)
+    getattr(model.model.layers[0].mlp.up_proj, f"register_{kind}")(hook)
+    model(**batch("right", "cpu")).loss.backward()
+    hook.assert_called_once()
+
+
 def train_on_flash_attention_2(device):
     for kind in KINDS:
         stock = build("llama", device)

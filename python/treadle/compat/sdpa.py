@@ -7,6 +7,7 @@ from torch import Tensor
 
 import treadle
 from treadle._errors import InvalidValueError
+from treadle.torch._autocast import autocast
 
 _NAME = "scaled_dot_product_attention"
 
@@ -25,7 +26,7 @@ def scaled_dot_product_attention(
 
     `attn_mask` is boolean and true where a key is visible, or is added to the scores.
     """
-    inputs = [_autocast(x) for x in (query, key, value)]
+    inputs = [autocast(x) for x in (query, key, value)]
     if min(x.ndim for x in inputs) < 2:
         raise InvalidValueError(f"{_NAME}: {_shapes(inputs)}, but each needs at least two axes")
     rank = max(x.ndim for x in inputs)
@@ -58,12 +59,6 @@ def scaled_dot_product_attention(
         out = None  # Treadle's own layout, which spares autograd a copy
     out = attend(q, k, v, attn_mask, out)
     return out[(0,) * (out.ndim - rank)]
-
-
-def _autocast(x: Tensor) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:

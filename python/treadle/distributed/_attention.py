@@ -14,6 +14,7 @@ from treadle.distributed import _heads, _ring
 from treadle.distributed._call import Call
 from treadle.distributed._layouts import Layout
 from treadle.distributed._ranks import Ranks, describe, require_tensor
+from treadle.torch._autocast import autocast
 
 _NAME = "distributed.attention"
 _METHODS = {"ring": _ring, "heads": _heads}
@@ -86,7 +87,7 @@ def _run(
         refuse_options(_NAME, **dict.fromkeys(unsupported, True))
         for name, x in zip("qkv", qkv, strict=True):
             require_tensor(_NAME, name, x)
-        q, k, v = map(_autocast, qkv)
+        q, k, v = map(autocast, qkv)
         call = _checked(ranks, Layout.of(_NAME, layout, ranks), q, k, v, sinks, options)
         _check_method(method, call, q)
         facts.update(_facts(call, q, k, v, sinks), method=method)
@@ -99,13 +100,6 @@ def _run(
     with torch.autocast(q.device.type, enabled=False):
         out, lse = _Attention.apply(_METHODS[method], call, q, k, v, _for_each_head(sinks, q))
     return (out, lse) if call.return_lse else out
-
-
-def _autocast(x: Array) -> Array:
-    device = x.device.type
-    if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(device))
-    return x
 
 
 def _for_each_head(x: Array | None, q: Array) -> Array | None:
@@ -130,8 +124,9 @@ def _checked(
     for name, x in (("alibi_slopes", slopes), ("sinks", sinks)):
         if x is not None:
             require_tensor(_NAME, name, x)
-    if _needs_gradient(slopes):
-        raise UnsupportedError(f"{_NAME}: alibi_slopes requires a gradient, which is not offered")
+    for name, value in options.items():
+        if isinstance(value, torch.Tensor) and _needs_gradient(value):
+            raise UnsupportedError(f"{_NAME}: {name} requires a gradient, which is not offered")
     if seed is not None and not isinstance(seed, int):
         raise DTypeError(f"{_NAME}: seed is a {type(seed).__name__}, but must be an int or None")
     trial: dict[str, Any] = {**options, "sinks": sinks, "seed": seed or 0}  # None would draw one
@@ -189,5 +184,8 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
             raise UnsupportedError(f"{_NAME}: create_graph is not supported")
         # The fast kernels need dense rows, which the gradient of a sum lacks.
         d_out = d_out.contiguous()
-        gradients = context.method.backward(context.call, d_out, d_lse, *context.saved_tensors)
+        call = context.call
+        if torch.are_deterministic_algorithms_enabled():
+            call = replace(call, deterministic=True)
+        gradients = context.method.backward(call, d_out, d_lse, *context.saved_tensors)
         return None, None, *gradients

@@ -8,11 +8,10 @@ from torch import Tensor
 from treadle._calls import NATIVE
 from treadle._errors import InvalidValueError, UnsupportedError
 from treadle._frameworks import dtype_name, random_seed
+from treadle.torch._autocast import autocast, is_autocast
 from treadle.torch._operators import OPERATORS, Operator, is_traced
 from treadle.torch._results import Results, dtype_of
 from treadle.torch._signature import Call, tensors_in
-
-_CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def dispatch(name: str, arguments: tuple[Any, ...]) -> Any:
@@ -75,18 +74,15 @@ def _run_after_graph_break(name: str, arguments: Any) -> Any:
 
 def _autocast(operator: Operator, call: Call) -> None:
     """Pages and quantized caches are never cast. Beside plain pages, q takes their dtype."""
-    if not operator.cast:
-        return
-    device = call[operator.cast[0]].device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
-        return
-    dtype = torch.get_autocast_dtype(device)
-    names = [name for name in operator.cast if call.get(f"{name}_format") is None]
-    if call.get("page_table") is not None:
-        dtype, names = call[names[-1]].dtype if len(names) > 1 else dtype, names[:1]
-    for name in names:
-        if call[name] is not None and call[name].dtype in _CASTABLE:
-            call[name] = call[name].to(dtype)
+    names = [
+        name
+        for name in operator.cast
+        if call[name] is not None and call.get(f"{name}_format") is None
+    ]
+    if call.get("page_table") is None or len(names) == 1:
+        call.update({name: autocast(call[name]) for name in names})
+    elif "q" in names and is_autocast(call["q"]):
+        call["q"] = call["q"].to(call[names[-1]].dtype)
 
 
 def _written(operator: Operator, call: Call) -> Results:

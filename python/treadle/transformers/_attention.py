@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from treadle._errors import InvalidValueError, UnsupportedError, refuse_options
+from treadle.torch._autocast import autocast
 from treadle.transformers._cache import Cached
 from treadle.transformers._layouts import Dense, Layout, Packed
-from treadle.transformers._linear import autocast
 from treadle.transformers._masks import Mask, Offsets, layout_of_tensor
 
 # Keywords that change the result. Models also pass on many that have nothing to do with attention.

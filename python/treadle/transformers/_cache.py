@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from treadle._errors import CacheFullError, InvalidValueError, UnsupportedError
 from treadle._kv_cache import KVCache, Step
-from treadle.transformers._linear import autocast
+from treadle.torch._autocast import autocast
 
 
 def _refuse_use(*_: object, **__: object) -> NoReturn:

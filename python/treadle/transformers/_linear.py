@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import pytorch_utils
 
 import treadle
+from treadle.torch._autocast import autocast
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -14,12 +15,6 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 def is_plain(weight: Any) -> bool:
     """Whether this is a parameter that Treadle can read: not a quantized or a distributed one."""
     return type(weight) is nn.Parameter and weight.dtype in _DTYPES
-
-
-def autocast(x: Tensor) -> Tensor:
-    """`x` as torch.autocast would hand it to a matrix product."""
-    device = "cuda" if x.is_cuda else "cpu"
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 class Linear(nn.Linear):  # type: ignore[misc]

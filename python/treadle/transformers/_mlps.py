@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from transformers import activations
 
 import treadle
+from treadle.torch._autocast import autocast
 from treadle.transformers._formulas import formula
-from treadle.transformers._linear import Linear, autocast
+from treadle.transformers._linear import Linear
 
 _ACTIVATIONS = {
     nn.SiLU: "silu",
@@ -28,6 +29,7 @@ def _is_only_its_weight(layer: nn.Module) -> bool:
         type(layer) is Linear
         and layer.bias is None
         and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+        and not (layer._backward_hooks or layer._backward_pre_hooks)
     )
 
 
