@@ -16,6 +16,8 @@ KernelTable<Problem> kernels() {
       &cuda_gguf_expanded,
 
   // EXL3
+      &sm80_exl3_few_rows,
+      &cuda_exl3_expanded,
 #endif
       TREADLE_CPU_ROWS(few_rows), TREADLE_CPU_ROWS(packed)};
   return table;
@@ -32,6 +34,7 @@ KernelTable<Problem> kernels() {
       &cuda_gguf,
 
   // EXL3
+      &cuda_exl3,
 #endif
       TREADLE_CPU_ROWS(expand)};
   return table;

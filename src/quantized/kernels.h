@@ -11,6 +11,8 @@ KernelTable<Problem> kernels();
 
 // Its rows in a CUDA build.
 extern const Kernel<Problem> cuda_gguf_expanded;
+extern const Kernel<Problem> sm80_exl3_few_rows;
+extern const Kernel<Problem> cuda_exl3_expanded;
 
 namespace dequantize {
 
@@ -18,6 +20,7 @@ KernelTable<Problem> kernels();
 
 // Its rows in a CUDA build.
 extern const Kernel<Problem> cuda_gguf;
+extern const Kernel<Problem> cuda_exl3;
 
 }  // namespace dequantize
 }  // namespace treadle::quantized
