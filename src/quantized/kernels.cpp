@@ -13,6 +13,7 @@ KernelTable<Problem> kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
       // GGUF
+      &sm80_gguf_few_rows,
       &cuda_gguf_expanded,
 
   // EXL3

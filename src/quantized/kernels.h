@@ -10,6 +10,7 @@ namespace treadle::quantized {
 KernelTable<Problem> kernels();
 
 // Its rows in a CUDA build.
+extern const Kernel<Problem> sm80_gguf_few_rows;
 extern const Kernel<Problem> cuda_gguf_expanded;
 extern const Kernel<Problem> sm80_exl3_few_rows;
 extern const Kernel<Problem> cuda_exl3_expanded;

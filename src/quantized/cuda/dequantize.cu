@@ -3,7 +3,7 @@
 
 #include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
-#include "quantized/cuda/accepts.h"
+#include "quantized/cuda/operands.h"
 #include "quantized/kernels.h"
 
 namespace treadle::quantized::dequantize {
@@ -69,7 +69,7 @@ struct Params {
   int64_t row_bytes;
   Matrix out;
   unsigned rows;
-  unsigned row_packs;
+  cuda::Divisor by_row_packs;
   gguf::Type type;
 };
 
@@ -77,9 +77,9 @@ template <int width>
 __global__ void __launch_bounds__(threads) gguf_kernel(const __grid_constant__ Params params) {
   constexpr int rows = thread_rows<width>;
   cuda::allow_next_kernel();
-  const unsigned index = blockIdx.x * threads + threadIdx.x;
-  const unsigned first_row = index / params.row_packs * rows;
-  const unsigned place = index % params.row_packs * width;
+  unsigned index = blockIdx.x * threads + threadIdx.x;
+  const unsigned place = params.by_row_packs.divide(index) * width;
+  const unsigned first_row = index * rows;
   cuda::wait_for_previous_kernel();
   if (first_row >= params.rows) return;
 
@@ -120,7 +120,7 @@ void launch_slices(const Problem& problem, const Launch& launch) {
                         .row_bytes = weight.row_bytes,
                         .out = problem.out.shifted(problem.out.offset(first, 0)),
                         .rows = static_cast<unsigned>(rows),
-                        .row_packs = static_cast<unsigned>(row_packs),
+                        .by_row_packs = cuda::Divisor(static_cast<uint32_t>(row_packs)),
                         .type = weight.type};
     const int64_t blocks = ceil_div(ceil_div(rows, thread_rows<width>) * row_packs, threads);
     cuda::launch_kernel(

@@ -1,26 +1,11 @@
 // The row that serves any call on GGUF weights: it expands them to x's dtype, piece by piece, for
 // the dense kernels.
-#include "quantized/cuda/accepts.h"
+#include "quantized/cuda/operands.h"
 #include "quantized/cuda/pieces.h"
 #include "quantized/kernels.h"
 
 namespace treadle::quantized {
 namespace {
-
-matmul::Problem dense_of(const Problem& problem) {
-  matmul::Problem dense;
-  dense.first = {.rows = problem.rows,
-                 .columns = problem.columns,
-                 .depth = problem.depth,
-                 .a = problem.x,
-                 .b = {.dtype = problem.x.dtype},
-                 .up = {},
-                 .out = problem.out,
-                 .is_gated = problem.is_gated,
-                 .precision = problem.precision,
-                 .epilogue = problem.epilogue};
-  return dense;
-}
 
 const char* refuse(const Problem& problem, const Device& /*device*/) {
   return refuse_gguf(problem.weight);

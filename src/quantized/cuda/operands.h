@@ -1,4 +1,4 @@
-// What the GPU's kernels for GGUF weights ask of their operands.
+// What the GPU's kernels for GGUF weights ask of their operands, and how they see them.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,22 @@ inline bool has_aligned_rows(const Matrix& matrix, int64_t rows) {
   return matrix.column_stride == 1 &&
          reinterpret_cast<uintptr_t>(matrix.data) % cuda::widest_access == 0 &&
          (rows == 1 || matrix.row_stride * size_of(matrix.dtype) % cuda::widest_access == 0);
+}
+
+// The same product, on weights of x's dtype that are nowhere yet.
+inline matmul::Problem dense_of(const Problem& problem) {
+  matmul::Problem dense;
+  dense.first = {.rows = problem.rows,
+                 .columns = problem.columns,
+                 .depth = problem.depth,
+                 .a = problem.x,
+                 .b = {.dtype = problem.x.dtype},
+                 .up = {},
+                 .out = problem.out,
+                 .is_gated = problem.is_gated,
+                 .precision = problem.precision,
+                 .epilogue = problem.epilogue};
+  return dense;
 }
 
 }  // namespace treadle::quantized

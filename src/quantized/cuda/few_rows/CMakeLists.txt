@@ -1,0 +1,2 @@
+treadle_sources(plan.cpp)
+treadle_cuda_sources(kernel.cu)

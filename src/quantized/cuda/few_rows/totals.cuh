@@ -1,0 +1,95 @@
+// Adds up the warps' sums for each of a block's tiles, always in one order, and writes the results.
+//
+// A barrier stands between `put` and `gather`. There are two sets of sums, so that a warp can put
+// the next tile's while others still gather.
+#pragma once
+
+#include "cuda/convert.cuh"
+#include "matmul/cuda/finish.cuh"
+#include "quantized/cuda/few_rows/kept.cuh"
+#include "quantized/cuda/few_rows/plan.h"
+
+namespace treadle::quantized::spans {
+
+template <int groups>
+class Totals {
+ public:
+  // Clears the totals, and the sums that are gathered for warps that do not exist.
+  __device__ __forceinline__ Totals(const Plan& plan, uint32_t address)
+      : plan_(plan), address_(address) {
+    const unsigned warp = threadIdx.x / cuda::warp_size;
+    own_sums_ = kept(address + warp * tile_bytes + threadIdx.x % cuda::warp_size * chunk_bytes);
+#pragma unroll 1
+    for (unsigned at = threadIdx.x * chunk_bytes; at < plan.ring_offset;
+         at += blockDim.x * chunk_bytes) {
+      *shared_at<float4>(address + at) = {};
+    }
+  }
+
+  __device__ __forceinline__ void put(const float (&sums)[groups][4], int tile) {
+    set_ = plan_.set_bytes - set_;
+    tile_ = tile;
+#pragma unroll
+    for (int group = 0; group < groups; ++group) {
+      shared_at<float4>(own_sums_ + set_)[group * cuda::warp_size] = {
+          sums[group][0], sums[group][1], sums[group][2], sums[group][3]};
+    }
+  }
+
+  // Takes the sums that were put last, or at first zeros.
+  __device__ __forceinline__ void gather() const {
+#pragma unroll 1
+    for (unsigned own = threadIdx.x; own < tile_sums; own += blockDim.x) {
+      const float* const sums = shared_at<float>(address_ + set_) + own;
+      float& total = shared_at<float>(address_ + plan_.totals_offset)[tile_ * tile_sums + own];
+      float sum = total;
+#pragma unroll 1
+      for (int first = 0; first < plan_.warps; first += gathered_at_once) {
+#pragma unroll
+        for (int i = 0; i < gathered_at_once; ++i) sum += sums[(first + i) * tile_sums];
+      }
+      total = sum;
+    }
+  }
+
+  __device__ __forceinline__ void write(int first_row, int first_tile) const {
+    const matmul::Product& product = plan_.product;
+    const int first_column = first_tile * plan_.tile_columns;
+    const unsigned rows = min(plan_.block_rows, static_cast<int>(product.rows) - first_row);
+    const unsigned columns = plan_.block_tiles * plan_.tile_columns;
+#pragma unroll 1
+    for (unsigned own = threadIdx.x; own < rows * columns; own += blockDim.x) {
+      unsigned row = own;
+      const unsigned column = plan_.by_block_columns.divide(row);
+      if (first_column + column >= product.columns) continue;
+      const unsigned tile = product.is_gated ? column / half_lines : column / tile_lines;
+      const unsigned line = column & (plan_.tile_columns - 1);
+      float sum[] = {total_of(tile, line, row)};
+      if (!product.epilogue.is_plain()) {
+        const float up[] = {total_of(tile, line | half_lines, row)};
+        matmul::finish_run(product, first_row + row, first_column + column, sum, up);
+      }
+      cuda::write_floats<1>(product.out.dtype, product.out.data,
+                            product.out.offset(first_row + row, first_column + column), sum);
+    }
+  }
+
+ private:
+  static constexpr int tile_sums = groups * group_sums;
+  static constexpr int tile_bytes = tile_sums * sizeof(float);
+
+  __device__ __forceinline__ float total_of(unsigned tile, unsigned line, unsigned row) const {
+    const float* const total = shared_at<float>(address_ + plan_.totals_offset) + tile * tile_sums +
+                               place_of_sum(line, row);
+    const bool is_split = groups == 2 && plan_.product.a.dtype == DType::float32;
+    return is_split ? total[0] + total[group_sums] : total[0];
+  }
+
+  const Plan& plan_;
+  uint32_t address_;
+  uint32_t own_sums_;
+  int set_ = 0;  // of the sums that were put last, and their tile
+  int tile_ = 0;
+};
+
+}  // namespace treadle::quantized::spans
