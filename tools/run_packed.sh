@@ -7,7 +7,7 @@
 #   run cpp [OPTIONS]      the C++ tests, with GoogleTest's options
 #   run python [OPTIONS]   the Python tests, with pytest's: `-m gpu` picks those that need a GPU
 #   run bench [OPTIONS]    treadle bench
-#   run sanitize [TOOL [PATTERN]]
+#   run sanitize [TOOL [PATTERN [SHARE]]]
 #                          the GPU kernels under compute-sanitizer, by default all under memcheck;
 #                          needs CuPy
 set -u
@@ -35,7 +35,7 @@ run_python() (
 
 run_sanitize() {
   compute-sanitizer --tool "${1:-memcheck}" --error-exitcode 1 --report-api-errors no \
-    "$python" "$here/sanitize.py" "${2:-*}"
+    "$python" "$here/sanitize.py" "${2:-*}" "${3:-1/1}"
 }
 
 run_all() {

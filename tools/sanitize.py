@@ -3,7 +3,10 @@
 This is the program to give compute-sanitizer: each array is an allocation of its own, whose bounds
 the sanitizer knows, and unlike the test suite it starts quickly under it. It needs CuPy.
 
-    sanitize.py [PATTERN]    only the kernels whose "operation:kernel" matches, as in "*:sm80_*"
+    sanitize.py [PATTERN [SHARE]]
+
+PATTERN keeps the kernels whose "operation:kernel" matches, as in "*:sm80_*". SHARE, from "1/4" to
+"4/4", keeps every fourth call, so that several processes can split a slow tool's work.
 
 It ends by naming the kernels that ran, and those that match but that no call here reaches.
 """
@@ -14,7 +17,7 @@ from copy import deepcopy
 from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import cupy
@@ -301,12 +304,13 @@ def failures(call: Call, wanted: set[str], ran: set[str]) -> Iterator[str]:
             yield f"{kernel} differs from the CPU: {name} {arrays[0].shape} {list(options)}"
 
 
-def main(pattern: str = "*") -> int:
+def main(pattern: str = "*", share: str = "1/1") -> int:
     cupy.cuda.set_allocator(None)
     known = (f"{name}:{kernel}" for name in OPERATIONS for kernel in treadle.kernels(name, "cuda"))
     wanted = {label for label in known if fnmatch(label, pattern)}
     ran, wrong = set(), 0
-    for call in chain(
+    own, shares = map(int, share.split("/"))
+    calls = chain(
         attention_calls(),
         backward_calls(),
         cache_calls(),
@@ -318,7 +322,8 @@ def main(pattern: str = "*") -> int:
         norm_calls(),
         other_calls(),
         gradient_calls(),
-    ):
+    )
+    for call in islice(calls, own - 1, None, shares):
         for failure in failures(call, wanted, ran):
             print(failure, flush=True)
             wrong += 1

@@ -236,14 +236,37 @@ def test_the_current_stream_and_a_graph(device, causal):
 
 
 @on_gpu
-@pytest.mark.parametrize("bad", [[0, 90, 40, 130], [0, 40, 90, 1000], [-5, 40, 90, 130]], ids=str)
-def test_bad_offsets_are_flagged_and_write_nothing_outside(device, bad):
-    arrays, options = saved(*inputs(130, 130, batch=None), cu_seqlens_q=offsets([40, 50, 40]))
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    "bad", [[0, 384, 128, 512], [0, 40, 90, 1000], [-5, 40, 300, 512]], ids=str
+)
+def test_bad_offsets_are_flagged_and_write_nothing_outside(device, bad, deterministic):
+    arrays, options = saved(*inputs(512, 512, batch=None), cu_seqlens_q=offsets([40, 260, 212]))
     layouts = gradient_layouts(arrays, options)
-    call = put_call(device, arrays, {"cu_seqlens_q": np.array(bad, np.int32)})
-    run_each_kernel(device, *call, layouts)
+    given = {"cu_seqlens_q": np.array(bad, np.int32), "deterministic": deterministic}
+    run_each_kernel(device, *put_call(device, arrays, given), layouts)
     with pytest.raises(treadle.InvalidValueError, match="cu_seqlens"):
         treadle.check()
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["q_lengths", "kv_lengths", "kv_starts"])
+def test_bad_lengths_are_flagged_and_write_nothing_outside(device, name):
+    arrays, options = saved(*inputs(300, 300, batch=3))
+    given = {name: np.array([301, 200, -1], np.int32), "deterministic": True}
+    run_each_kernel(device, *put_call(device, arrays, given), gradient_layouts(arrays, options))
+    with pytest.raises(treadle.InvalidValueError, match=name):
+        treadle.check()
+
+
+@each_device
+def test_a_row_under_the_lowest_float16_bias_keeps_weights_that_sum_to_one(device):
+    bias = np.full((1, 4), np.finfo(np.float16).min, np.float16)
+    arrays, options = saved(tokens([0]), tokens([1] * 4), tokens([1, 2, 3, 4]), bias=bias)
+    arrays[0][...] = 1
+    for kernel, gradients in gradients_of_each_kernel(device, arrays, options):
+        # Neighbouring floats lie 2^-8 apart there, and twice as far once scaled by log2(e).
+        assert abs(float(gradients["dv"].max()) - 0.25) < 0.25 * 2**-7, kernel
 
 
 @pytest.mark.parametrize("device", [CPU, TorchDevice("cpu")], ids=["numpy", "torch"])

@@ -231,5 +231,6 @@ def attention_backward(
         results[0] = results[0][0]
     return (
         *(Expected(result[..., :-1], result[..., -1], dtype) for result in results),
-        *(each.expected(dtype) for each in (d_bias, d_sinks) if each is not None),
+        *([d_bias.expected(dtype)] if d_bias else []),
+        *([d_sinks.expected("float32")] if d_sinks else []),  # nothing in it is rounded further
     )

@@ -25,13 +25,13 @@ struct RowTerms {
   //
   // A huge score, summed in another order than in the forward pass, may lie far to either side of
   // an lse that it alone made, and would get a weight of infinity or of 0. The `min` prevents the
-  // first. Lowering a huge lse prevents the second: by a few roundings at first, and by all that a
-  // sum can be off once neighbouring floats are too far apart to share weight anyway.
+  // first. Once neighbouring floats are too far apart to share weight anyway, lowering the lse by
+  // all that a sum can be off prevents the second.
   TREADLE_HOST_DEVICE static RowTerms of(float lse, float d_out_dot_out, float d_lse) {
     if (lse == -INFINITY) return {};
     const float size = fabsf(lse);
-    const float lowered = lse - size * fminf(size * 0x1p-36F, 0x1p-16F);
-    return {size < 0x1p15F ? lse : fmaxf(lowered, -FLT_MAX), d_out_dot_out - d_lse};
+    const float lowered = lse - size * 0x1p-16F;
+    return {size < 0x1p20F ? lse : fmaxf(lowered, -FLT_MAX), d_out_dot_out - d_lse};
   }
 
   TREADLE_HOST_DEVICE float weight(float score) const {

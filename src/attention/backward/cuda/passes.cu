@@ -3,9 +3,9 @@
 #include <cstdint>
 
 #include "attention/alignment.h"
-#include "attention/backward/cuda/key_slots.h"
 #include "attention/backward/cuda/passes.h"
 #include "attention/cuda/faults.cuh"
+#include "attention/cuda/slots.h"
 #include "cuda/convert.cuh"
 #include "cuda/instructions.cuh"
 #include "cuda/launch.cuh"
@@ -260,33 +260,6 @@ __global__ void __launch_bounds__(sink_threads) sum_sinks(const __grid_constant_
   }
 }
 
-// A job is a tile of one head's keys.
-__global__ void __launch_bounds__(threads) clear_keys(const __grid_constant__ Problem problem) {
-  const attention::Problem& forward = problem.forward;
-  const KeySlots<tile_rows> slots(forward);
-  begin_kernel();
-
-#pragma unroll 1
-  for (int64_t job = blockIdx.x; job < slots.count() * forward.kv_heads; job += gridDim.x) {
-    const KeyTile tile = slots[job / forward.kv_heads];
-    const auto clear = [&](const View& view, int channels) {
-      const int64_t first = view.index(tile.batch, tile.keys.first, job % forward.kv_heads);
-      const float zero = 0;
-#pragma unroll 1
-      for (int row = tile.live + threadIdx.x / cuda::warp_size; row < tile.keys.count;
-           row += threads / cuda::warp_size) {
-#pragma unroll 1
-        for (int at = threadIdx.x % cuda::warp_size; at < channels; at += cuda::warp_size) {
-          cuda::write_floats<1>(forward.dtype, static_cast<std::byte*>(view.data),
-                                first + row * view.row_stride + at * view.channel_stride, &zero);
-        }
-      }
-    };
-    clear(problem.dk, forward.head_dim);
-    clear(problem.dv, forward.value_dim);
-  }
-}
-
 bool is_in_packs(const View& view, DType dtype, int channels) {
   return channels % pack == 0 && is_in_words(view, size_of(dtype), channels, cuda::widest_access);
 }
@@ -304,7 +277,6 @@ void load_passes() {
   cuda::load_kernel(clear_bias);
   cuda::load_kernel(round_sums);
   cuda::load_kernel(sum_sinks);
-  cuda::load_kernel(clear_keys);
 }
 
 void start_pass(const Problem& problem, const Scratch& scratch, const Launch& launch) {
@@ -341,13 +313,6 @@ void finish_pass(const Problem& problem, const Scratch& scratch, const Launch& l
     cuda::launch_kernel(sum_sinks, grid_for(problem.d_sinks.elements(), sink_threads), launch,
                         params);
   }
-}
-
-void clear_idle_keys(const Problem& problem, const Launch& launch) {
-  const attention::Problem& forward = problem.forward;
-  if (!forward.has_lengths()) return;
-  cuda::launch_kernel(clear_keys, grid_for(KeySlots<tile_rows>(forward).count() * forward.kv_heads),
-                      launch, problem);
 }
 
 }  // namespace treadle::attention::backward

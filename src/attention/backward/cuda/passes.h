@@ -28,8 +28,4 @@ enum class SumOrder : uint8_t {
 void finish_pass(const Problem& problem, const Scratch& scratch, const Launch& launch,
                  SumOrder order = SumOrder::natural);
 
-// Zeroes dk and dv outside every sequence's length, for a main kernel that does not visit those
-// rows. It launches nothing for a dense batch.
-void clear_idle_keys(const Problem& problem, const Launch& launch);
-
 }  // namespace treadle::attention::backward
