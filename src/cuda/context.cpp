@@ -63,6 +63,16 @@ int Context::enter() const {
   if (previous != device().id.index) {
     check_status(cudaSetDevice(device().id.index), "switch to the context's device");
   }
+
+  // Encoding a tensor map needs a current CUDA context, which the runtime gives a new thread only
+  // when it first needs one itself. This query does, and is allowed during a graph's capture.
+  thread_local bool has_context = false;
+  if (!has_context) {
+    size_t unused = 0;
+    check_status(cudaDeviceGetLimit(&unused, cudaLimitStackSize),
+                 "attach this thread to the device");
+    has_context = true;
+  }
   return previous;
 }
 

@@ -4,6 +4,8 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -118,6 +120,16 @@ def test_each_decoding_step_sees_the_result_of_the_last(device, batch):
         return x
 
     assert_replay_needs_no_waits(device, chain)
+
+
+@on_gpu
+def test_a_call_may_be_the_first_that_a_thread_asks_of_the_gpu(device):
+    q, k, v = device.put(*inputs(200, 200))
+    wanted = treadle.attention(q, k, v)
+    out = device.torch.empty_like(wanted)
+    with ThreadPoolExecutor(1) as new_thread:
+        new_thread.submit(treadle.attention, q, k, v, out=out).result()
+    assert device.torch.equal(out, wanted)
 
 
 @on_gpu
