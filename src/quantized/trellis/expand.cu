@@ -44,7 +44,7 @@ struct Expansion {
 
 // For a 16-bit `out` whose rows are whole, aligned chunks.
 template <class Element>
-__global__ void __launch_bounds__(threads, 2) piece_kernel(const __grid_constant__ Expansion job) {
+__global__ void __launch_bounds__(threads, 3) piece_kernel(const __grid_constant__ Expansion job) {
   __shared__ struct {
     Square<1> square;
     float multipliers[2][exl3::rotation];  // suh, then svh

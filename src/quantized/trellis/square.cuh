@@ -140,9 +140,11 @@ class alignas(chunk_bytes) Square {
     decode_tiles(weight, room_of(warp), halves);
     __syncwarp();
     const Hadamard16 h16;
-#pragma unroll
+#pragma unroll 1  // or ptxas interleaves the halves, and spills
     for (int half = 0; half < 2; ++half) {
-      Transformed sums = transform(h16, halves[half]);
+      Transformed sums = transform(h16, halves[0]);
+#pragma unroll
+      for (int tile = 0; tile < run_tiles; ++tile) halves[0][0][tile] = halves[1][0][tile];
 #pragma unroll
       for (int i = 0; i < parts * 2 * run_tiles; ++i) {
         const int pair = i % (2 * run_tiles);
