@@ -54,8 +54,9 @@ __global__ void __launch_bounds__(most_warps(groups) * cuda::warp_size, 1)
 
   Warp<Book, Rate, groups> warp(weight, rotated, runs);
 #pragma unroll 1
-  for (int run = 0; run < runs; ++run)
+  for (int run = 0; run < runs; ++run) {
     warp.add_run(ring, rotated + run * run_rows, run + 1 == runs);
+  }
   cuda::allow_next_kernel();  // any sooner, its blocks would settle unevenly
   warp.store(rotated, runs, target, plan.padded_columns, rows);
   cuda::wait_for_own_copies();
