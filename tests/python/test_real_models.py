@@ -92,6 +92,15 @@ def test_int8_is_faithful_and_rotation_helps_int4():
     assert divergence["int4", True] < divergence["int4", False]
 
 
+@pytest.mark.usefixtures("decoder")
+def test_q8_0_is_faithful_and_q4_0_is_close():
+    command = [sys.executable, EXAMPLE.with_name("perplexity.py"), "--tokens=64"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| Q")]
+    q8_0, q4_0 = (float(row[2]) for row in rows)
+    assert 0 < q8_0 < 0.01 < q4_0 < 0.5
+
+
 # ---- Captured tensors ----------------------------------------------------------------------------
 
 

@@ -236,9 +236,9 @@ def _gpu_products() -> Iterator[Case]:
 
 
 def _gpu_gguf() -> Iterator[Case]:
-    def cases(series: str, types: Iterable[str], rows: int, *weight: int) -> Iterator[Case]:
+    def cases(series: str, types: Iterable[str], rows: int, n: int, k: int) -> Iterator[Case]:
         for type in types:
-            yield Case("gpu-gguf", QuantizedLinear(rows, *weight, Gguf(type)), series=series)
+            yield Case("gpu-gguf", QuantizedLinear(rows, n, k, Gguf(type)), series=series)
 
     small, large, deep = _WEIGHTS
     four_bits = ("Q4_0", "Q4_K")

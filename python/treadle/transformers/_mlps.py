@@ -2,6 +2,7 @@
 
 import operator
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import activations
@@ -10,6 +11,7 @@ import treadle
 from treadle.torch._autocast import autocast
 from treadle.transformers._formulas import formula
 from treadle.transformers._linear import Linear
+from treadle.transformers._quantized_layers import QuantizedLinear
 
 _ACTIVATIONS = {
     nn.SiLU: "silu",
@@ -23,21 +25,29 @@ _ACTIVATIONS = {
 }
 
 
-def _is_only_its_weight(layer: nn.Module) -> bool:
-    """Whether a call of the layer can be skipped. Hooks and adapters may come after `patch`."""
-    return (
-        type(layer) is Linear
-        and layer.bias is None
-        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
-        and not (layer._backward_hooks or layer._backward_pre_hooks)
-    )
+def _weight_alone(layer: nn.Module) -> Any:
+    """The layer's weight, if its call can be skipped. Hooks and adapters may come after `patch`."""
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        return None
+    if layer._backward_hooks or layer._backward_pre_hooks:
+        return None
+    if type(layer) not in (Linear, QuantizedLinear) or layer.bias is not None:
+        return None
+    return autocast(layer.weight) if type(layer) is Linear else layer.weight.quantized
+
+
+def _halves(weight: Any) -> Any:
+    """Its first and last rows, where they are weights of their own."""
+    if isinstance(weight, treadle.GgufWeight):
+        return [treadle.GgufWeight(blocks, weight.type) for blocks in weight.blocks.chunk(2)]
+    return weight.chunk(2) if isinstance(weight, Tensor) else None
 
 
 def _separate(mlp: nn.Module, gate: str, up: str, down: str, activation: str, x: Tensor) -> Tensor:
     layers = mlp._modules
-    if _is_only_its_weight(layers[gate]) and _is_only_its_weight(layers[up]):
-        weights = autocast(layers[gate].weight), autocast(layers[up].weight)
-        hidden = treadle.gated_linear(autocast(x), *weights, activation=activation)
+    w_gate, w_up = _weight_alone(layers[gate]), _weight_alone(layers[up])
+    if w_gate is not None and type(w_gate) is type(w_up):
+        hidden = treadle.gated_linear(autocast(x), w_gate, w_up, activation=activation)
     else:
         hidden = treadle.gated(layers[gate](x), layers[up](x), activation=activation)
     return layers[down](hidden)
@@ -45,8 +55,7 @@ def _separate(mlp: nn.Module, gate: str, up: str, down: str, activation: str, x:
 
 def _fused(mlp: nn.Module, gate_up: str, down: str, activation: str, x: Tensor) -> Tensor:
     layers = mlp._modules
-    if _is_only_its_weight(layers[gate_up]):
-        weights = autocast(layers[gate_up].weight).chunk(2)
+    if weights := _halves(_weight_alone(layers[gate_up])):
         hidden = treadle.gated_linear(autocast(x), *weights, activation=activation)
     else:
         hidden = treadle.glu(layers[gate_up](x), activation=activation, gate="first")
