@@ -58,14 +58,6 @@ __device__ __forceinline__ To as(const From& bits) {
   return reinterpret_cast<const To&>(bits);
 }
 
-__device__ __forceinline__ uint32_t float16_pair(cuda::Float16 low, cuda::Float16 high) {
-  return as<uint32_t>(__halves2half2(low, high));
-}
-
-__device__ __forceinline__ uint32_t float16_pair(cuda::BFloat16 low, cuda::BFloat16 high) {
-  return cuda::pack_pair<cuda::Float16>(__bfloat162float(low), __bfloat162float(high));
-}
-
 // Two floats as pairs of float16 numbers, which add up to their first 22 bits.
 struct Split {
   __device__ __forceinline__ Split(float low, float high)
@@ -142,8 +134,15 @@ class Inputs {
         const auto by = static_cast<Element>(scale * (1.0F / Reader::gain(step)));
         const Pair early = __hmul2_rn(as<Pair>(raw.words[group][step].x), Pair{by, by});
         const Pair late = __hmul2_rn(as<Pair>(raw.words[group][step].y), Pair{by, by});
-        steps[group][step][0] = float16_pair(early.x, late.x);
-        steps[group][step][1] = float16_pair(early.y, late.y);
+        if constexpr (std::is_same_v<Element, cuda::Float16>) {
+          steps[group][step][0] = as<uint32_t>(__lows2half2(early, late));
+          steps[group][step][1] = as<uint32_t>(__highs2half2(early, late));
+        } else {
+          const float2 first = cuda::unpack_pair<Element>(as<uint32_t>(early));
+          const float2 second = cuda::unpack_pair<Element>(as<uint32_t>(late));
+          steps[group][step][0] = cuda::pack_pair<cuda::Float16>(first.x, second.x);
+          steps[group][step][1] = cuda::pack_pair<cuda::Float16>(first.y, second.y);
+        }
       }
     }
   }
