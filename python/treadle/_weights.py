@@ -197,8 +197,8 @@ def _require_one_of(known: tuple[str, ...], given: object, subject: str) -> None
 
 def _first_sizes(array: Array) -> tuple[int, int]:
     """From a bad array come some sizes, and then the library's own message."""
-    first, second, *_ = (*getattr(array, "shape", ()), 0, 0)
-    return first, second
+    sizes = [*getattr(array, "shape", ()), 0, 0]
+    return sizes[0], sizes[1]
 
 
 def _sizes(shape: Any, name: str) -> tuple[int, int]:

@@ -90,9 +90,8 @@ void expand_blocks(const Weight& weight, int64_t column, int64_t first, int64_t 
   gguf::with_block(weight.type, [&]<class Block>(Block) {
     const uint8_t* block = weight.row(column) + first / Block::weights * Block::bytes;
     for (float *at = floats, *end = at + count; at < end; at += Block::weights) {
-      const Scales<Block> scales(block);
-      for_each_vector<Block>(
-          [&](int e) TREADLE_INLINE_LAMBDA { store(at + e, decode(block, scales, e)); });
+      const Weights<Block> weights(block);
+      for_each_vector<Block>([&](int e) TREADLE_INLINE_LAMBDA { store(at + e, weights[e]); });
       block += Block::bytes;
     }
   });

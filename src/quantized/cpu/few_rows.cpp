@@ -2,6 +2,7 @@
 // floats than fit the registers (GGUF) or a corner of L1 (EXL3).
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "cpu/kernel_rows.h"
 #include "cpu/scratch.h"
@@ -32,7 +33,7 @@ TREADLE_INLINE void prefetch(const uint8_t* start, int64_t bytes) {
 // Runs of outputs that are read side by side. They share each load of x, and keep more of memory's
 // latency in flight.
 constexpr int streams = 2;
-constexpr int prefetch_bytes = 2048;
+constexpr int prefetch_bytes = 4096;  // a page, at whose end the hardware stops
 
 // The dot products of `rows` rows of x with one output's weights from each stream.
 template <class Block, int rows>
@@ -41,19 +42,35 @@ void dot_tile(Floats x, std::array<const uint8_t*, streams> blocks, int64_t dept
   // One row takes two chains of sums, so as not to wait for its own additions.
   constexpr int chains = rows == 1 ? 2 : 1;
   Vec tile[rows][streams][chains] = {};
-  for (int64_t k = 0; k < depth; k += Block::weights) {
-    const Scales<Block> scales[streams] = {Scales<Block>(blocks[0]), Scales<Block>(blocks[1])};
-    for (const uint8_t* block : blocks) prefetch<3>(block + prefetch_bytes, Block::bytes);
-    for_each_vector<Block>([&](int e) TREADLE_INLINE_LAMBDA {
-      unroll<streams>([&](auto j) TREADLE_INLINE_LAMBDA {
-        const Vec weights = decode(blocks[j], scales[j], e);
-        unroll<rows>([&](auto i) TREADLE_INLINE_LAMBDA {
-          Vec& sum = tile[i][j][e / 16 % chains];
-          sum = fma(load(x.row(i) + k + e), weights, sum);
-        });
-      });
-    });
-    for (const uint8_t*& block : blocks) block += Block::bytes;
+  const auto add = [&](int64_t k, const Weights<Block>& first, const Weights<Block>& second)
+                       TREADLE_INLINE_LAMBDA {
+                         for (const uint8_t* block : blocks)
+                           prefetch<3>(block + prefetch_bytes, Block::bytes);
+                         for_each_vector<Block>([&](int e) TREADLE_INLINE_LAMBDA {
+                           unroll<streams>([&](auto j) TREADLE_INLINE_LAMBDA {
+                             const Vec values = (j == 0 ? first : second)[e];
+                             unroll<rows>([&](auto i) TREADLE_INLINE_LAMBDA {
+                               Vec& sum = tile[i][j][e / 16 % chains];
+                               sum = fma(load(x.row(i) + k + e), values, sum);
+                             });
+                           });
+                         });
+                         for (const uint8_t*& block : blocks) block += Block::bytes;
+                       };
+
+  if constexpr (Block::weights == Block::group) {
+    for (int64_t k = 0; k < depth; k += Block::weights) {
+      add(k, Weights<Block>(blocks[0]), Weights<Block>(blocks[1]));
+    }
+  } else {
+    // Unpacking a large block is a long chain, so it is done a step ahead of its use.
+    std::optional<Weights<Block>> ring[2][streams];
+    for (int j = 0; j < streams; ++j) ring[0][j].emplace(blocks[j]);
+    for (int64_t k = 0, now = 0; k < depth; k += Block::weights, now ^= 1) {
+      const int step = k + Block::weights < depth ? Block::bytes : 0;
+      for (int j = 0; j < streams; ++j) ring[now ^ 1][j].emplace(blocks[j] + step);
+      add(k, *ring[now][0], *ring[now][1]);
+    }
   }
   unroll<rows * streams>([&](auto index) TREADLE_INLINE_LAMBDA {
     const auto& chain = tile[index / streams][index % streams];
