@@ -338,6 +338,7 @@ def _cpu_others() -> Iterator[Case]:
 def all_cases(threads: int, isa: str | None = None) -> list[Case]:
     """Every case, group by group, for a CPU that may use these threads and this instruction set."""
     cpu = [replace(case, isa=isa) for case in _cpu(threads)]
+    cpu.sort(key=lambda case: list(GROUPS).index(case.group))
     narrower = [
         replace(case, group="cpu-avx2", isa="avx2", quick=False)
         for case in cpu
