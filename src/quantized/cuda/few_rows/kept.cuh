@@ -1,5 +1,5 @@
-// ptxas recomputes whatever follows from a thread's index or a parameter at each use, which would
-// double the main loop. It cannot see through a shuffle, so these values stay in registers.
+// ptxas recomputes whatever follows from a thread's index at each use, which for addresses would
+// double the main loop. It cannot see through a shuffle, so a `kept` value stays in its register.
 #pragma once
 
 #include "cuda/instructions.cuh"

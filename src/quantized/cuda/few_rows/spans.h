@@ -206,7 +206,8 @@ struct Q5_K : SixBitScales<gguf::Q5_K> {
   TREADLE_HOST_DEVICE Codes codes(int step) const {
     const uint32_t low = own_bytes(48 + step / 4 * 32 + step % 2 * 16);
     const uint32_t high = own_bytes(16 + step % 2 * 16);
-    return codes_in(field(low, step / 2 % 2 * 4, 4) | field(high, step / 2, 1, 4));
+    const uint32_t whole = field(low, step / 2 % 2 * 4, 4) | field(high, step / 2, 1, 4);
+    return codes_in(whole, 31);  // the form without a mask makes ptxas spill
   }
 };
 

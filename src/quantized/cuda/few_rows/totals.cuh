@@ -26,9 +26,8 @@ class Totals {
     }
   }
 
-  __device__ __forceinline__ void put(const float (&sums)[groups][4], int tile) {
+  __device__ __forceinline__ void put(const float (&sums)[groups][4]) {
     set_ = plan_.set_bytes - set_;
-    tile_ = tile;
 #pragma unroll
     for (int group = 0; group < groups; ++group) {
       shared_at<float4>(own_sums_ + set_)[group * cuda::warp_size] = {
@@ -36,12 +35,12 @@ class Totals {
     }
   }
 
-  // Takes the sums that were put last, or at first zeros.
-  __device__ __forceinline__ void gather() const {
+  // Adds the sums that were put last, or at first zeros, to their tile's totals.
+  __device__ __forceinline__ void gather(int tile) const {
 #pragma unroll 1
     for (unsigned own = threadIdx.x; own < tile_sums; own += blockDim.x) {
       const float* const sums = shared_at<float>(address_ + set_) + own;
-      float& total = shared_at<float>(address_ + plan_.totals_offset)[tile_ * tile_sums + own];
+      float& total = shared_at<float>(address_ + plan_.totals_offset)[tile * tile_sums + own];
       float sum = total;
 #pragma unroll 1
       for (int first = 0; first < plan_.warps; first += gathered_at_once) {
@@ -88,8 +87,7 @@ class Totals {
   const Plan& plan_;
   uint32_t address_;
   uint32_t own_sums_;
-  int set_ = 0;  // of the sums that were put last, and their tile
-  int tile_ = 0;
+  int set_ = 0;  // of the sums that were put last
 };
 
 }  // namespace treadle::quantized::spans
