@@ -12,13 +12,7 @@ TREADLE_DECLARE_CPU_ROWS(packed)
 KernelTable<Problem> kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-      // GGUF
-      &sm80_gguf_few_rows,
-      &cuda_gguf_expanded,
-
-  // EXL3
-      &sm80_exl3_few_rows,
-      &cuda_exl3_expanded,
+      &sm80_gguf_few_rows,        &cuda_gguf_expanded,     &sm80_exl3_few_rows, &cuda_exl3_expanded,
 #endif
       TREADLE_CPU_ROWS(few_rows), TREADLE_CPU_ROWS(packed)};
   return table;
@@ -31,11 +25,7 @@ TREADLE_DECLARE_CPU_ROWS(expand)
 KernelTable<Problem> kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
-      // GGUF
-      &cuda_gguf,
-
-  // EXL3
-      &cuda_exl3,
+      &cuda_gguf, &cuda_exl3,
 #endif
       TREADLE_CPU_ROWS(expand)};
   return table;
