@@ -18,7 +18,7 @@ from treadle._gradients import (
     rope_backward,
 )
 from treadle._inspection import Device, Explanation, check, devices, explain, kernels
-from treadle._kv_cache import KVCache
+from treadle._kv_cache import CacheStep, KVCache
 from treadle._operations import (
     attention,
     attention_backward,
@@ -37,13 +37,14 @@ from treadle._operations import (
     rope,
 )
 from treadle._quantized import QuantizedKV
-from treadle._weights import Exl3Weight, GgufWeight
+from treadle._weights import Exl3Weight, GgufWeight, QuantizedWeight
 
 __version__ = _native.version()
 
 __all__ = [
     "AxisError",
     "CacheFullError",
+    "CacheStep",
     "DTypeError",
     "Device",
     "DeviceError",
@@ -54,6 +55,7 @@ __all__ = [
     "InvalidValueError",
     "KVCache",
     "QuantizedKV",
+    "QuantizedWeight",
     "UnsupportedError",
     "attention",
     "attention_backward",

@@ -22,14 +22,14 @@ _FORMATS = {"int8": ("int8", 1), "int4": ("uint8", 2), "fp8": ("uint8", 1)}
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class CacheStep:
     """Where one forward pass's new tokens go, and what they see. Its arrays are int32.
 
     It serves every layer, and holds until one of its sequences is truncated or freed.
     """
 
     sequences: tuple[int, ...]
-    clock: int  # the cache's, when it was made
+    clock: int  # for the cache's own use: its count of truncations so far
     counts: tuple[int, ...]  # of new tokens, for each sequence
     slots: Array  # [tokens]
     positions: Array  # [tokens]
@@ -160,7 +160,7 @@ class KVCache:
 
     # ---- A forward pass ----
 
-    def extend(self, counts: Mapping[int, int], *, max_length: int | None = None) -> Step:
+    def extend(self, counts: Mapping[int, int], *, max_length: int | None = None) -> CacheStep:
         """Makes room for so many new tokens in each of these sequences, which form a batch.
 
         Raises `CacheFullError`, and changes nothing, if the free pages are too few.
@@ -192,9 +192,9 @@ class KVCache:
         lengths = (held.length for held, _ in batch)
         arrays = self._upload(slots, positions, offsets, lengths, table)
         arrays[-1] = arrays[-1].reshape(len(batch), width)
-        return Step(tuple(counts), self._clock, tuple(counts.values()), *arrays)
+        return CacheStep(tuple(counts), self._clock, tuple(counts.values()), *arrays)
 
-    def append(self, step: Step, k: Array, v: Array, layer: int = 0, **rotary: Any) -> None:
+    def append(self, step: CacheStep, k: Array, v: Array, layer: int = 0, **rotary: Any) -> None:
         """Stores a step's k and v: [tokens, Hk, D], or [B, S, Hk, D] if each sequence has S.
 
         `rotary` is `cache_append`'s `q`, `cos`, `sin` and `interleaved`. A token's position is its
@@ -208,7 +208,7 @@ class KVCache:
         cache_append(k, v, self.keys[layer], self.values[layer], slots, **rotary)
 
     def attend(
-        self, step: Step, q: Array, layer: int = 0, *, causal: bool = True, **options: Any
+        self, step: CacheStep, q: Array, layer: int = 0, *, causal: bool = True, **options: Any
     ) -> Any:
         """`attention` of a step's queries, laid out as in `append`, over their sequences."""
         self._check(step, layer)
@@ -284,8 +284,8 @@ class KVCache:
             raise InvalidValueError(f"KVCache: there is no sequence {sequence!r}")
         return self._sequences[sequence]
 
-    def _check(self, step: Step, layer: int) -> None:
-        if not isinstance(step, Step):
+    def _check(self, step: CacheStep, layer: int) -> None:
+        if not isinstance(step, CacheStep):
             raise DTypeError(f"KVCache: step is a {type(step).__name__}, but must come from extend")
         _integer("layer", layer, 0, len(self.keys) - 1)
         if step.clock == self._clock:
@@ -343,7 +343,7 @@ def _integer(name: str, value: int, least: int, most: int | None = None) -> int:
     return value
 
 
-def _token_shape(step: Step, x: Array, name: str) -> tuple[int, ...]:
+def _token_shape(step: CacheStep, x: Array, name: str) -> tuple[int, ...]:
     """The sizes of the axes before the heads, which must hold the step's tokens."""
     if not hasattr(x, "shape"):
         raise DTypeError(f"KVCache: {name} is a {type(x).__name__}, but must be an array")

@@ -223,7 +223,7 @@ def attention_backward(
 
 def attention_probs(
     q: Array,
-    k: Array | QuantizedKV,
+    k: Array,
     *,
     scale: float | None = None,
     causal: bool = False,
@@ -312,7 +312,7 @@ def matmul(
 
 def linear(
     x: Array,
-    weight: Array,
+    weight: Array | QuantizedWeight,
     bias: Array | None = None,
     *,
     out_dtype: object = None,
@@ -332,8 +332,8 @@ def linear(
 
 def gated_linear(
     x: Array,
-    w_gate: Array,
-    w_up: Array,
+    w_gate: Array | QuantizedWeight,
+    w_up: Array | QuantizedWeight,
     *,
     activation: str = "silu",
     alpha: float = 1.702,
@@ -526,16 +526,16 @@ def cache_append(
     positions: Array | None = None,
     interleaved: bool = False,
     kernel: str | None = None,
-) -> Any:
+) -> None:
     """Writes k and v, [B, S, Hk, D] or [S, Hk, D], to caches [pages, page_size, Hk, D].
 
     `slots` is int32 or int64, [B, S] or [S], and holds page * page_size + row for each token. A
     negative slot is skipped. A `QuantizedKV` is quantized on the way, and rotated if it says so.
 
     Given `cos` and `sin`, k is turned on the way and `q` in place, as `rope` would with these
-    `positions`. Returns None.
+    `positions`.
     """
-    return call(
+    return call(  # type: ignore[no-any-return]  # None, or the plan that `explain` asks for
         "cache_append", k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, kernel
     )
 

@@ -22,7 +22,7 @@ class BlockType(NamedTuple):
 
 
 class QuantizedWeight:
-    """A layer's [N, K] weight. It keeps its arrays without copying them."""
+    """A layer's [N, K] weight: a `GgufWeight` or an `Exl3Weight`. Its arrays are not copied."""
 
     # The fields of the C struct: data, suh, svh, type, multiplier, N and K.
     _parts: tuple[Array, Array, Array, int, int, int, int]

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from treadle._errors import CacheFullError, InvalidValueError, UnsupportedError
-from treadle._kv_cache import KVCache, Step
+from treadle._kv_cache import CacheStep, KVCache
 from treadle.torch._autocast import autocast
 
 
@@ -26,7 +26,7 @@ class Cached:
     """Travels from a layer's cache to its attention, in place of the keys and of the values."""
 
     cache: KVCache
-    step: Step
+    step: CacheStep
     length: int  # of every sequence
 
     def to(self, *_: object, **__: object) -> "Cached":
@@ -99,7 +99,7 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
         cached = Cached(self.cache, step, self.get_seq_length())
         return cached, cached
 
-    def _extend(self, tokens: int) -> Step:
+    def _extend(self, tokens: int) -> CacheStep:
         counts = dict.fromkeys(self._rows, tokens)
         try:
             return self.cache.extend(counts)
