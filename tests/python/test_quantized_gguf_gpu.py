@@ -17,7 +17,7 @@ PERIOD = 61
 
 
 def repeated(device, weight, n):
-    return weight.map(lambda blocks: device.put(blocks[np.arange(n) % PERIOD]))
+    return treadle.GgufWeight(device.put(weight.blocks[np.arange(n) % PERIOD]), weight.type)
 
 
 def multiply(device, kernel, x, weights, n):
