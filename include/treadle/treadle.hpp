@@ -13,7 +13,8 @@
 #include "treadle/cpp/tensor.hpp"
 #include "treadle/treadle.h"
 
-namespace treadle::inline v0 {
+namespace treadle {
+inline namespace v0 {
 
 // The kernel that a call would run, and its workspace. The tensors may have null data.
 template <class Args>
@@ -119,4 +120,5 @@ inline void rms_norm_backward(const Context& context, const RmsNormBackwardArgs&
   detail::run(context, args, launch);
 }
 
-}  // namespace treadle::inline v0
+}  // namespace v0
+}  // namespace treadle

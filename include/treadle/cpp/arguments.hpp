@@ -10,7 +10,8 @@
 #include "treadle/cpp/tensor.hpp"
 #include "treadle/treadle.h"
 
-namespace treadle::inline v0 {
+namespace treadle {
+inline namespace v0 {
 
 enum class Align : uint8_t {
   bottom_right = TREADLE_ALIGN_BOTTOM_RIGHT,
@@ -242,4 +243,5 @@ struct RmsNormBackwardArgs {
 
 // NOLINTEND(readability-redundant-member-init)
 
-}  // namespace treadle::inline v0
+}  // namespace v0
+}  // namespace treadle

@@ -10,7 +10,8 @@
 #include "treadle/cpp/tensor.hpp"
 #include "treadle/treadle.h"
 
-namespace treadle::inline v0 {
+namespace treadle {
+inline namespace v0 {
 
 // Thread-safe and movable. Work launched through it must finish before it is destroyed.
 class Context {
@@ -59,4 +60,5 @@ struct Launch {
   size_t workspace_bytes = 0;
 };
 
-}  // namespace treadle::inline v0
+}  // namespace v0
+}  // namespace treadle

@@ -6,7 +6,8 @@
 
 #include "treadle/treadle.h"
 
-namespace treadle::inline v0 {
+namespace treadle {
+inline namespace v0 {
 
 class Error : public std::runtime_error {
  public:
@@ -23,4 +24,5 @@ inline void throw_if_failed(treadle_status status) {
   if (status != TREADLE_OK) throw Error(status, treadle_last_error());
 }
 
-}  // namespace treadle::inline v0
+}  // namespace v0
+}  // namespace treadle

@@ -14,7 +14,9 @@
 #include "treadle/cpp/tensor.hpp"
 #include "treadle/treadle.h"
 
-namespace treadle::inline v0::detail {
+namespace treadle {
+inline namespace v0 {
+namespace detail {
 
 // Holds the C views of one call's tensors.
 class Views {
@@ -376,4 +378,6 @@ void run(const Context& context, const Args& args, const Launch& launch) {
   throw_if_failed(call.run(context.get(), &call.args, &c_launch));
 }
 
-}  // namespace treadle::inline v0::detail
+}  // namespace detail
+}  // namespace v0
+}  // namespace treadle

@@ -11,7 +11,8 @@
 #include "treadle/cpp/error.hpp"
 #include "treadle/treadle.h"
 
-namespace treadle::inline v0 {
+namespace treadle {
+inline namespace v0 {
 
 inline constexpr treadle_device cpu{TREADLE_CPU, 0};
 constexpr treadle_device cuda(int32_t index = 0) { return {TREADLE_CUDA, index}; }
@@ -96,4 +97,5 @@ class Tensor {
   Sizes strides_;
 };
 
-}  // namespace treadle::inline v0
+}  // namespace v0
+}  // namespace treadle
