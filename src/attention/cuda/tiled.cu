@@ -13,6 +13,7 @@
 #include "attention/cuda/tiled_products.cuh"
 #include "attention/kernels.h"
 #include "cuda/element.cuh"
+#include "cuda/lane_sum.cuh"
 #include "cuda/launch.cuh"
 
 namespace treadle::attention {
@@ -43,15 +44,6 @@ struct Params {
   cuda::Fault* fault;
 };
 
-template <class Combine>
-__device__ float across_team(float x, Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < team; distance *= 2) {
-    x = combine(x, __shfl_xor_sync(cuda::all_lanes, x, distance));
-  }
-  return x;
-}
-
 // One row's softmax over the keys so far.
 struct Softmax {
   float maximum = -INFINITY;
@@ -62,7 +54,7 @@ struct Softmax {
     const float previous = maximum;
 #pragma unroll
     for (const float score : scores) maximum = fmaxf(maximum, score);
-    maximum = across_team(maximum, [](float x, float y) { return fmaxf(x, y); });
+    maximum = cuda::reduce_lanes<team>(maximum, [](float x, float y) { return fmaxf(x, y); });
 
     const float base = maximum == -INFINITY ? 0 : maximum;
     const float to_exponent = magnitude * std::numbers::log2e_v<float>;
@@ -76,9 +68,7 @@ struct Softmax {
     return correction;
   }
 
-  __device__ float sum() const {
-    return across_team(own_sum, [](float x, float y) { return x + y; });
-  }
+  __device__ float sum() const { return cuda::lane_sum<team>(own_sum); }
 };
 
 // Calls `change(value, query, key)` for this thread's scores or weights that `band` shows. They lie

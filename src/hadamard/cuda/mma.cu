@@ -1,6 +1,7 @@
 // The Hadamard transform of 16-bit values on Hopper, whose memory is fast enough that shuffles and
 // instruction issue would limit it. The tensor cores do four of the first five stages, straight
 // from the loaded words. Their products are exact and their sums are float32.
+#include "cuda/instructions.cuh"
 #include "hadamard/cuda/transform.cuh"
 #include "hadamard/kernels.h"
 
@@ -11,23 +12,6 @@ using T = Tile<8>;
 
 // Four lanes' packs, which the matrix product mixes.
 constexpr int smallest_block = 4 * T::width;
-
-// sums[16 x 8] = a[16 x 16] b[16 x 8], in mma.sync's fragments.
-template <class Element>
-__device__ __forceinline__ void multiply(float* sums, const uint32_t (&a)[4], uint32_t b_upper,
-                                         uint32_t b_lower) {
-#define TREADLE_MMA(type)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                     \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};" \
-      : "=f"(sums[0]), "=f"(sums[1]), "=f"(sums[2]), "=f"(sums[3])               \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_upper), "r"(b_lower), "f"(0.0F))
-  if constexpr (std::is_same_v<Element, cuda::Float16>) {
-    TREADLE_MMA("f16");
-  } else {
-    TREADLE_MMA("bf16");
-  }
-#undef TREADLE_MMA
-}
 
 // This lane's fragment of factor * H_8: rows 2 * (lane % 4) and the next, of column lane / 4.
 template <class Element>
@@ -56,11 +40,13 @@ __global__ void __launch_bounds__(T::threads, resident_blocks<quantizes>)
 
   // Taken as a fragment of `a`, a pack has bits 0, 3, 4 and 2 of its elements' indices along a row.
   // Multiplying by H_16 = [H_8, H_8; H_8, -H_8] does those stages and leaves each sum in its place.
-  Values<T> values;
+  const uint32_t left_half[] = {h8, h8};
+  const uint32_t right_half[] = {h8, minus_h8};
+  Values<T> values{};
 #pragma unroll
   for (int pack = 0; pack < T::packs_per_thread; ++pack) {
-    multiply<Element>(&values[pack * T::width], packs[pack].words, h8, h8);
-    multiply<Element>(&values[pack * T::width + 4], packs[pack].words, h8, minus_h8);
+    cuda::multiply_add<Element>(&values[pack * T::width], packs[pack].words, left_half);
+    cuda::multiply_add<Element>(&values[pack * T::width + 4], packs[pack].words, right_half);
   }
   butterflies<2>(values);
   transform<T, smallest_block>(values, params.block);

@@ -5,6 +5,7 @@
 
 #include "cuda/copy.cuh"
 #include "cuda/mma.cuh"
+#include "matmul/cuda/alignment.h"
 #include "matmul/cuda/results.cuh"
 #include "matmul/kernels.h"
 
@@ -113,10 +114,7 @@ auto kernel_for(DType dtype) {
 // Whether each row of each of an operand's matrices is a run of whole, aligned chunks.
 bool has_rows_of_chunks(const Matrix& matrix, int64_t columns, const Batch& batch,
                         int64_t Offsets::*operand) {
-  int64_t steps = columns | matrix.row_stride;
-  for (const Axis& axis : batch.axes) steps |= axis.stride.*operand;
-  return matrix.column_stride == 1 && steps % cuda::chunk_columns == 0 &&
-         cuda::is_aligned(matrix.data) &&
+  return has_aligned_rows(matrix, side, batch, operand) && columns % cuda::chunk_columns == 0 &&
          std::abs(matrix.row_stride) <= std::numeric_limits<int>::max();
 }
 

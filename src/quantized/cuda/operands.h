@@ -1,12 +1,14 @@
-// What the GPU's kernels for GGUF weights ask of their operands, and how they see them.
+// What the GPU's kernels for quantized weights ask of their operands, and how they see them.
 #pragma once
 
 #include <cstdint>
 
-#include "cuda/walk.h"
+#include "matmul/cuda/alignment.h"
 #include "quantized/problem.h"
 
 namespace treadle::quantized {
+
+using matmul::has_aligned_rows;
 
 // Places in a row of weights, and in its bytes, have 32 bits.
 inline constexpr int64_t most_gguf_depth = int64_t{1} << 30;
@@ -14,13 +16,6 @@ inline constexpr int64_t most_gguf_depth = int64_t{1} << 30;
 inline const char* refuse_gguf(const Weight& weight) {
   if (weight.format != Format::gguf) return "needs GGUF weights";
   return weight.depth <= most_gguf_depth ? nullptr : "needs a K of up to 2^30";
-}
-
-// Whether each row is dense, and starts on a multiple of 16 bytes.
-inline bool has_aligned_rows(const Matrix& matrix, int64_t rows) {
-  return matrix.column_stride == 1 &&
-         reinterpret_cast<uintptr_t>(matrix.data) % cuda::widest_access == 0 &&
-         (rows == 1 || matrix.row_stride * size_of(matrix.dtype) % cuda::widest_access == 0);
 }
 
 // The same product, on weights of x's dtype that are nowhere yet.

@@ -4,6 +4,7 @@
 
 #include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
+#include "quantized/cuda/operands.h"
 #include "quantized/cuda/pieces.h"
 #include "quantized/kernels.h"
 #include "quantized/trellis/square.cuh"
@@ -172,20 +173,6 @@ void expand(void (*kernel)(Expansion), const Expansion& job, const Launch& launc
 }
 
 // ---- linear and gated_linear
-
-matmul::Problem dense_of(const Problem& problem) {
-  const Matrix weight{.dtype = problem.x.dtype, .row_stride = 1};
-  return {.first = {.rows = problem.rows,
-                    .columns = problem.columns,
-                    .depth = problem.depth,
-                    .a = problem.x,
-                    .b = weight,
-                    .up = weight,
-                    .out = problem.out,
-                    .is_gated = problem.is_gated,
-                    .precision = problem.precision,
-                    .epilogue = problem.epilogue}};
-}
 
 const char* refuse_product(const Problem& problem, const Device& /*device*/) {
   return problem.format() == Format::exl3 ? nullptr : "needs EXL3 weights";

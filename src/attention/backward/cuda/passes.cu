@@ -8,6 +8,7 @@
 #include "attention/cuda/slots.h"
 #include "cuda/convert.cuh"
 #include "cuda/instructions.cuh"
+#include "cuda/lane_sum.cuh"
 #include "cuda/launch.cuh"
 
 namespace treadle::attention::backward {
@@ -39,15 +40,6 @@ __device__ int member() { return static_cast<int>(threadIdx.x % team); }
 __device__ void begin_kernel() {
   cuda::allow_next_kernel();
   cuda::wait_for_previous_kernel();
-}
-
-template <int lanes>
-__device__ float sum_across(float x) {
-#pragma unroll
-  for (int distance = 1; distance < lanes; distance *= 2) {
-    x += __shfl_xor_sync(cuda::all_lanes, x, distance);
-  }
-  return x;
 }
 
 // This thread's share of one row's d_out . out, which `dot_lanes` threads compute.
@@ -120,7 +112,7 @@ __device__ void start_tile(const Params& params, const QueryTile& tile, int head
     dot = params.in_packs ? share_of_any_dot<pack>(problem, tile.batch, row, head)
                           : share_of_any_dot<1>(problem, tile.batch, row, head);
   }
-  dot = sum_across<dot_lanes>(dot);
+  dot = cuda::lane_sum<dot_lanes>(dot);
   if (own < tile.queries.count && lane == 0) {
     scratch.terms[first + own] = RowTerms::of(lse, dot, d_lse);
   }
@@ -251,10 +243,10 @@ __global__ void __launch_bounds__(sink_threads) sum_sinks(const __grid_constant_
   for (int64_t job = blockIdx.x; job < d_sinks.elements(); job += gridDim.x) {
     const auto batch = static_cast<int>(job / d_sinks.heads);
     const auto head = static_cast<int>(job % d_sinks.heads);
-    const float sum = sum_across<cuda::warp_size>(share_of_sink(params, batch, head));
+    const float sum = cuda::lane_sum<cuda::warp_size>(share_of_sink(params, batch, head));
     if (lane == 0) warp_sums[threadIdx.x / cuda::warp_size] = sum;
     __syncthreads();
-    const float total = sum_across<cuda::warp_size>(warp_sums[lane]);
+    const float total = cuda::lane_sum<cuda::warp_size>(warp_sums[lane]);
     if (threadIdx.x == 0) *d_sinks.at(batch, head) = total;
     __syncthreads();
   }

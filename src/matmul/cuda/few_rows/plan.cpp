@@ -4,21 +4,12 @@
 #include <bit>
 #include <cstdint>
 
+#include "matmul/cuda/alignment.h"
+
 namespace treadle::matmul::streaming {
 namespace {
 
-constexpr int chunk_bytes = 16;
 constexpr int64_t size_limit = int64_t{1} << 30;
-
-// Whether every row of every product's matrix is dense, and starts on a whole chunk.
-bool is_in_chunks(const Matrix& matrix, int64_t rows, const Batch& batch,
-                  int64_t Offsets::*operand) {
-  const int64_t chunk = chunk_bytes / size_of(matrix.dtype);
-  const auto keeps_alignment = [&](const Axis& axis) { return axis.stride.*operand % chunk == 0; };
-  return matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % chunk_bytes == 0 &&
-         (rows == 1 || matrix.row_stride % chunk == 0) &&
-         std::ranges::all_of(batch.axes, keeps_alignment);
-}
 
 Problem oriented(const Problem& problem) {
   const Product& product = problem.first;
@@ -59,10 +50,10 @@ const char* refuse(const Problem& problem, const Device& device) {
            "bits";
   }
   const auto holds_weights = [&](const Matrix& matrix) {
-    return is_in_chunks(matrix.transposed(), product.columns, batch, &Offsets::b);
+    return has_aligned_rows(matrix.transposed(), product.columns, batch, &Offsets::b);
   };
-  if (product.depth % (chunk_bytes / 2) != 0 ||
-      !is_in_chunks(product.a, product.rows, batch, &Offsets::a) || !holds_weights(product.b) ||
+  if (product.depth % (cuda::widest_access / 2) != 0 ||
+      !has_aligned_rows(product.a, product.rows, batch, &Offsets::a) || !holds_weights(product.b) ||
       (product.is_gated && !holds_weights(product.up))) {
     return "needs operands that are dense along K, in whole, aligned 16-byte chunks";
   }
