@@ -75,6 +75,10 @@ PyMODINIT_FUNC PyInit__native() {  // NOLINT(*-reserved-identifier): Python's ru
                                 .m_size = -1,
                                 .m_methods = methods};
   Object module(PyModule_Create(&definition));
-  return module && PyModule_AddFunctions(module.get(), operations()) == 0 ? module.release()
-                                                                          : nullptr;
+  if (!module) return nullptr;
+  for (PyMethodDef* table : {attention_operations(), product_operations(), hadamard_operations(),
+                             rowwise_operations()}) {
+    if (PyModule_AddFunctions(module.get(), table) != 0) return nullptr;
+  }
+  return module.release();
 }
