@@ -93,11 +93,11 @@ __global__ void __launch_bounds__(most_threads, 1)
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
       const uint32_t span = own + ring.next();
-      totals.gather((tile == 0 ? tiles : tile) - 1);
       const Reader lines[] = {{shared_at<uint8_t>(span), place},
                               {shared_at<uint8_t>(span + half_lines * plan.pitch), place}};
       float sums[groups][4] = {};
       multiply(sums, lines, x);
+      totals.gather((tile == 0 ? tiles : tile) - 1);
       totals.put(sums);
     }
   }

@@ -17,10 +17,15 @@ inline constexpr int half_lines = tile_lines / 2;
 inline constexpr int group_rows = 8;  // of x, in one instruction
 inline constexpr int group_sums = tile_lines * group_rows;
 inline constexpr int chunk_bytes = 16;
-inline constexpr int warp_copiers = 2;      // the threads that each warp adds to those of a line
-inline constexpr int gathered_at_once = 4;  // warps' sums
+inline constexpr int warp_copiers = 2;     // the threads that each warp adds to those of a line
+inline constexpr int gathering_lanes = 4;  // that share out the warps' parts of a sum
 inline constexpr int most_stages = 4;
 inline constexpr int reserved_shared_bytes = 1 << 10;  // the system's, for each block
+
+// From one warp's sums to the next warp's. Those of four warps start in different banks.
+TREADLE_HOST_DEVICE constexpr int warp_sums_bytes(int groups) {
+  return groups * (group_sums + 8) * static_cast<int>(sizeof(float));
+}
 
 // Where the sum of a line and a row lies among a tile's: as the tensor cores deal them to lanes.
 TREADLE_HOST_DEVICE constexpr int place_of_sum(int line, int row) {
@@ -37,9 +42,10 @@ TREADLE_HOST_DEVICE int lead_of(const uint8_t* line) {
 // What a thread copies of a tile in one pass: chunks of one line, `Plan::copy_stride` apart.
 struct Copies {
   const uint8_t* source;
-  int target;   // in a stage
-  int bytes;    // from its first chunk to the end of the pass
-  int columns;  // from its line's on, so none if the line does not exist
+  int target;     // in a stage
+  int bytes;      // from its first chunk to the end of the pass
+  int columns;    // from its line's on, so none if the line does not exist
+  bool is_first;  // of its line's threads
 };
 
 // A block takes some tiles and some rows. In each pass along the depth, each of its warps holds one
@@ -67,7 +73,8 @@ struct Plan {
     return {.source = start - lead_of(start) + own,
             .target = line * pitch + own,
             .bytes = pass < passes ? end - own : 0,
-            .columns = static_cast<int>(product.columns) - column};
+            .columns = static_cast<int>(product.columns) - column,
+            .is_first = own == 0};
   }
 
   // The zeros that follow a pass, to complete its last span: x's zeros would not cancel a NaN.
@@ -115,7 +122,7 @@ struct Plan {
   int totals_offset = 0;
   int ring_offset = 0;
   int pitch = 0;  // of a stage's lines: an odd number of chunks, so that eight touch every bank
-  int stage_bytes = 0;
+  int stage_bytes = 0;  // its lines, and a chunk for its barrier
   int stages = 0;
   int last_stage_offset = 0;
 

@@ -18,7 +18,10 @@ class Totals {
   __device__ __forceinline__ Totals(const Plan& plan, uint32_t address)
       : plan_(plan), address_(address) {
     const unsigned warp = threadIdx.x / cuda::warp_size;
-    own_sums_ = kept(address + warp * tile_bytes + threadIdx.x % cuda::warp_size * chunk_bytes);
+    const unsigned lane = threadIdx.x % cuda::warp_size;
+    own_sums_ = kept(address + warp * slot_bytes + lane * chunk_bytes);
+    own_part_ = kept(address + lane / slice_lanes * slot_bytes + warp * slice_bytes +
+                     lane % slice_lanes * sizeof(Part));
 #pragma unroll 1
     for (unsigned at = threadIdx.x * chunk_bytes; at < plan.ring_offset;
          at += blockDim.x * chunk_bytes) {
@@ -37,17 +40,12 @@ class Totals {
 
   // Adds the sums that were put last, or at first zeros, to their tile's totals.
   __device__ __forceinline__ void gather(int tile) const {
+    gather_slice(own_part_, tile);
+    if (plan_.warps == most_warps) return;
+    const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::warp_size));
 #pragma unroll 1
-    for (unsigned own = threadIdx.x; own < tile_sums; own += blockDim.x) {
-      const float* const sums = shared_at<float>(address_ + set_) + own;
-      float& total = shared_at<float>(address_ + plan_.totals_offset)[tile * tile_sums + own];
-      float sum = total;
-#pragma unroll 1
-      for (int first = 0; first < plan_.warps; first += gathered_at_once) {
-#pragma unroll
-        for (int i = 0; i < gathered_at_once; ++i) sum += sums[(first + i) * tile_sums];
-      }
-      total = sum;
+    for (int ahead = plan_.warps; warp + ahead < most_warps; ahead += plan_.warps) {
+      gather_slice(own_part_ + ahead * slice_bytes, tile);
     }
   }
 
@@ -77,6 +75,42 @@ class Totals {
   static constexpr int tile_sums = groups * group_sums;
   static constexpr int tile_bytes = tile_sums * sizeof(float);
 
+  static constexpr int slot_bytes = warp_sums_bytes(groups);
+
+  // A warp gathers a slice of the tile, so that none reaches the next barrier late.
+  static constexpr int slice_bytes = tile_bytes / most_warps;
+  static constexpr int slice_lanes = cuda::warp_size / gathering_lanes;
+  struct alignas(groups * sizeof(float)) Part {
+    float values[groups];
+  };
+
+  __device__ __forceinline__ void gather_slice(uint32_t own, int tile) const {
+    const bool keeps_total = threadIdx.x % cuda::warp_size < slice_lanes;
+    Part* const total = shared_at<Part>(own + plan_.totals_offset + tile * tile_bytes);
+    Part parts[most_warps / gathering_lanes + 1] = {};
+#pragma unroll
+    for (int i = 0; i < most_warps / gathering_lanes; ++i) {
+      const int first = i * gathering_lanes;
+      if (i == 0 || first < plan_.warps)
+        parts[i + 1] = *shared_at<Part>(own + set_ + first * slot_bytes);
+    }
+    if (keeps_total) parts[0] = *total;
+    Part sum;
+#pragma unroll
+    for (int i = 0; i < groups; ++i) {
+      float value = parts[0].values[i];
+#pragma unroll
+      for (int part = 1; part <= most_warps / gathering_lanes; ++part)
+        value += parts[part].values[i];
+#pragma unroll
+      for (int bit = slice_lanes; bit < cuda::warp_size; bit *= 2) {
+        value += __shfl_xor_sync(cuda::all_lanes, value, bit);
+      }
+      sum.values[i] = value;
+    }
+    if (keeps_total) *total = sum;
+  }
+
   __device__ __forceinline__ float total_of(unsigned tile, unsigned line, unsigned row) const {
     const float* const total = shared_at<float>(address_ + plan_.totals_offset) + tile * tile_sums +
                                place_of_sum(line, row);
@@ -87,6 +121,7 @@ class Totals {
   const Plan& plan_;
   uint32_t address_;
   uint32_t own_sums_;
+  uint32_t own_part_;
   int set_ = 0;  // of the sums that were put last
 };
 
