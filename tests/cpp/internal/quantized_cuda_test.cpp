@@ -113,12 +113,13 @@ TEST(GgufSpans, EveryPlanFitsItsGpu) {
 
 // What `Ring` leaves in a stage, with -1 where nothing is written.
 std::vector<int> copy_tile(const Plan& plan, int tile, int pass, const uint8_t* end) {
-  std::vector<int> stage(plan.stage_bytes, -1);
+  std::vector<int> stage(plan.stage_bytes - chunk_bytes, -1);
   for (int thread = 0; thread < 32 * plan.warps; ++thread) {
     const Copies copies = plan.copies_of(thread, tile, pass);
     const int bytes = copies.columns > 0 ? copies.bytes : 0;
     const int written = plan.is_ragged ? copies.bytes + plan.padding_of(pass) : bytes;
     EXPECT_EQ(lead_of(copies.source), 0);
+    EXPECT_EQ(copies.is_first, thread % (warp_copiers * plan.warps) == 0);
     for (int at = 0; at < written; at += plan.copy_stride) {
       for (int i = at; i < at + chunk_bytes; ++i) {
         const bool is_read = !plan.is_ragged || i < bytes;

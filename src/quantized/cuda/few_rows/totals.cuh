@@ -19,7 +19,7 @@ class Totals {
       : plan_(plan), address_(address) {
     const unsigned warp = threadIdx.x / cuda::warp_size;
     const unsigned lane = threadIdx.x % cuda::warp_size;
-    own_sums_ = kept(address + warp * slot_bytes + lane * chunk_bytes);
+    own_sums_ = address + warp * slot_bytes + lane * chunk_bytes;
     own_part_ = kept(address + lane / slice_lanes * slot_bytes + warp * slice_bytes +
                      lane % slice_lanes * sizeof(Part));
 #pragma unroll 1
