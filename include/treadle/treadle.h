@@ -44,7 +44,7 @@ typedef enum treadle_status {
   TREADLE_INVALID_VALUE = 1,       /* a shape, stride, device or option is wrong */
   TREADLE_INVALID_DTYPE = 2,       /* a tensor has the wrong element type */
   TREADLE_INVALID_AXIS = 3,        /* an axis is out of range */
-  TREADLE_UNSUPPORTED = 4,         /* a valid request that no kernel of this build serves */
+  TREADLE_UNSUPPORTED = 4,         /* a valid request that this build does not serve */
   TREADLE_WORKSPACE_TOO_SMALL = 5, /* see treadle_plan */
   TREADLE_OUT_OF_MEMORY = 6,
   TREADLE_DEVICE_ERROR = 7, /* the device is missing, or its runtime failed */
@@ -157,7 +157,7 @@ typedef struct treadle_plan {
   size_t verdict_count; /* out: how many kernels there are, also after TREADLE_UNSUPPORTED */
 } treadle_plan;
 
-/* A null launch means the default stream and no workspace. */
+/* Zero it and set `struct_size`. A null launch means the default stream and no workspace. */
 typedef struct treadle_launch {
   size_t struct_size;
   void* stream;    /* a cudaStream_t; ignored on the CPU */
@@ -209,7 +209,7 @@ typedef struct treadle_attention_args {
   int32_t causal;                     /* nonzero: query i sees keys up to its diagonal */
   int32_t align; /* the diagonal is key i + Sk - Sq (bottom right, the default) or i (top left) */
 
-  /* A query with diagonal c sees keys c - window_left to c + window_right. Both default to open. */
+  /* Diagonal c sees keys c - window_left to c + window_right. Default: TREADLE_WINDOW_OPEN. */
   int64_t window_left;
   int64_t window_right;
   int64_t q_offset; /* added to i in the diagonal and in dropout, for a shard of a sequence */
@@ -231,7 +231,7 @@ typedef struct treadle_attention_args {
   const treadle_tensor*
       seed_tensor; /* one int64 or uint64, read on the device in place of `seed` */
 
-  treadle_dtype out_dtype; /* that of `out`; all zero (the default) means q's */
+  treadle_dtype out_dtype; /* what `out` must have; all zero (the default) means q's */
   int32_t reserved;        /* zero */
 
   /* int32 [B, P]. With it k and v are [pages, page size, Hk, D], also if q is packed, and key j of
@@ -295,7 +295,7 @@ TREADLE_API treadle_status treadle_attention_backward(treadle_context* context,
                                                       const treadle_attention_backward_args* args,
                                                       const treadle_launch* launch);
 
-/* ---- Merging attention ----------------------------------------------------------------------- */
+/* ---- Merging attention ---------------------------------------------------------------------- */
 
 #define TREADLE_MAX_PARTS 32
 
@@ -342,7 +342,7 @@ TREADLE_API treadle_status treadle_merge_attention_backward(
     treadle_context* context, const treadle_merge_attention_backward_args* args,
     const treadle_launch* launch);
 
-/* ---- Rotary embedding ------------------------------------------------------------------------ */
+/* ---- Rotary embedding ----------------------------------------------------------------------- */
 
 /* Turns pairs of channels: (a, b) becomes (a cos - b sin, a sin + b cos). Pair p is channels p and
  * p + pairs, or if `interleaved` 2p and 2p + 1. Channels from 2 * pairs on are unchanged. */
@@ -490,7 +490,7 @@ typedef struct treadle_quantized_weight {
   uint32_t reserved;         /* zero */
 } treadle_quantized_weight;
 
-/* out = x @ weight^T + bias. */
+/* out = x @ weight^T + bias. docs/matmul.md has the dtypes of this and the other products. */
 typedef struct treadle_linear_args {
   size_t struct_size;
   const char* kernel;
@@ -628,7 +628,7 @@ TREADLE_API treadle_status treadle_hadamard(treadle_context* context,
                                             const treadle_hadamard_args* args,
                                             const treadle_launch* launch);
 
-/* Two transforms in one launch. They share their dtype, their matrix and their scale. */
+/* Two of treadle_hadamard in one launch. They share their dtype, their matrix and their scale. */
 typedef struct treadle_hadamard_pair_args {
   size_t struct_size;
   const char* kernel;
@@ -722,8 +722,8 @@ typedef struct treadle_gated_args {
   const treadle_tensor* out; /* may be gate or value itself */
   int32_t activation;        /* default silu */
   int32_t reserved;          /* zero */
-  double alpha;
-  double limit;
+  double alpha;              /* of swiglu_oai; default 1.702 */
+  double limit;              /* of swiglu_oai; default 7 */
 } treadle_gated_args;
 
 TREADLE_API void treadle_gated_args_init(treadle_gated_args* args, size_t struct_size);

@@ -41,4 +41,4 @@ def call(operation: str, *arguments: object) -> Any:
 
     import treadle.torch
 
-    return treadle.torch.dispatch(operation, arguments)
+    return treadle.torch._dispatch.dispatch(operation, arguments)

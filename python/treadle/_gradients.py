@@ -1,7 +1,7 @@
 """The backward passes of the row-wise operations. Each takes its forward call's options.
 
-None changes its inputs. One that has several results takes `into=`, which has an array to write,
-or None, for each.
+None changes its inputs. One that can have several results takes `into=` in place of `out=`: a tuple
+with an array to write, or None, for each.
 """
 
 from collections.abc import Iterable, Sequence

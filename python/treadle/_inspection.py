@@ -52,7 +52,7 @@ class Device:
     index: int
     name: str
     features: tuple[str, ...]
-    processors: int
+    processor_count: int
     """CPU threads, or GPU multiprocessors."""
 
     def __str__(self) -> str:

@@ -28,8 +28,8 @@ class CacheStep:
     It serves every layer, and holds until one of its sequences is truncated or freed.
     """
 
+    _clock: int  # the cache's count of truncations so far
     sequences: tuple[int, ...]
-    clock: int  # for the cache's own use: its count of truncations so far
     counts: tuple[int, ...]  # of new tokens, for each sequence
     slots: Array  # [tokens]
     positions: Array  # [tokens]
@@ -155,6 +155,7 @@ class KVCache:
             self._release(held.pages.pop())
 
     def free(self, sequence: int) -> None:
+        """Ends a sequence, and gives back the pages that no other shares."""
         self.truncate(sequence, 0)
         del self._sequences[sequence]
 
@@ -192,7 +193,7 @@ class KVCache:
         lengths = (held.length for held, _ in batch)
         arrays = self._upload(slots, positions, offsets, lengths, table)
         arrays[-1] = arrays[-1].reshape(len(batch), width)
-        return CacheStep(tuple(counts), self._clock, tuple(counts.values()), *arrays)
+        return CacheStep(self._clock, tuple(counts), tuple(counts.values()), *arrays)
 
     def append(self, step: CacheStep, k: Array, v: Array, layer: int = 0, **rotary: Any) -> None:
         """Stores a step's k and v: [tokens, Hk, D], or [B, S, Hk, D] if each sequence has S.
@@ -288,10 +289,10 @@ class KVCache:
         if not isinstance(step, CacheStep):
             raise DTypeError(f"KVCache: step is a {type(step).__name__}, but must come from extend")
         _integer("layer", layer, 0, len(self.keys) - 1)
-        if step.clock == self._clock:
+        if step._clock == self._clock:
             return
         for name in step.sequences:
-            if name not in self._sequences or self._sequences[name].cut_at > step.clock:
+            if name not in self._sequences or self._sequences[name].cut_at > step._clock:
                 raise InvalidValueError(
                     f"KVCache: sequence {name} has been truncated or freed since the step was made"
                 )

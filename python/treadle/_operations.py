@@ -2,6 +2,7 @@
 
 Every one takes `kernel=`, a name from `treadle.kernels` to run instead of the best that serves the
 call. Those that return an array take `out=`, one to write instead of a new one.
+`attention_backward`, whose `out` is an input, calls it `into=`.
 """
 
 from collections.abc import Iterable, Sequence

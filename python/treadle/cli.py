@@ -18,7 +18,7 @@ def _info() -> str:
     width = max(map(len, OPERATIONS))
     for device in treadle.devices():
         unit = "thread" if device.type == "cpu" else "multiprocessor"
-        processors = f"{device.processors} {unit}{'s' * (device.processors != 1)}"
+        processors = f"{device.processor_count} {unit}{'s' * (device.processor_count != 1)}"
         lines += ["", f"{device}: {device.name}, {processors} ({' '.join(device.features)})"]
         for operation in OPERATIONS:
             kernels = treadle.kernels(operation, device)

@@ -42,7 +42,7 @@ def test_explain_allocates_no_result():
 def test_devices(device):
     found = next(d for d in treadle.devices() if d.type == device.name)
     assert found.name
-    assert found.processors >= 1
+    assert found.processor_count >= 1
     assert treadle.kernels("gated", found) == treadle.kernels(treadle.gated, device.name) != []
 
 

@@ -26,7 +26,7 @@ def test_a_result_is_an_ordinary_tensor(x):
 def test_a_call_that_needs_no_gradient_goes_straight_to_the_library(x, monkeypatch):
     weight = torch.nn.Parameter(x.clone())
     assert treadle.linear(x, weight).requires_grad
-    monkeypatch.delattr("treadle.torch.dispatch")
+    monkeypatch.delattr("treadle.torch._dispatch.dispatch")
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert_accurate(treadle.linear(x, weight), reference.linear(x, weight))

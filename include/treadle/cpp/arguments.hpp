@@ -56,12 +56,13 @@ enum class Codebook : uint8_t {
   mul1 = TREADLE_CODEBOOK_MUL1,
 };
 
-// Every member has an initialiser, so that compilers do not warn of the ones that a call omits.
+// An empty optional takes treadle.h's default. Every member has an initialiser, so that compilers
+// do not warn of the ones that a call omits.
 // NOLINTBEGIN(readability-redundant-member-init)
 
 struct Quantization {
   Tensor scales{};
-  Format format = Format::plain;
+  CacheFormat format = CacheFormat::plain;
   bool rotated = false;
 };
 

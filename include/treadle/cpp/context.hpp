@@ -16,7 +16,7 @@ inline namespace v0 {
 // Thread-safe and movable. Work launched through it must finish before it is destroyed.
 class Context {
  public:
-  // No `threads` follows the host program's OpenMP setting.
+  // With 0 `threads`, CPU calls follow the host program's OpenMP setting.
   explicit Context(treadle_device device = cpu, int64_t threads = 0) {
     treadle_context_options options;
     treadle_context_options_init(&options, sizeof options);
@@ -54,6 +54,7 @@ class Context {
   std::unique_ptr<treadle_context, Destroy> handle_;
 };
 
+// As treadle_launch. The default is the default stream and no workspace.
 struct Launch {
   void* stream = nullptr;
   void* workspace = nullptr;

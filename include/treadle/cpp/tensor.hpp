@@ -17,9 +17,8 @@ inline namespace v0 {
 inline constexpr treadle_device cpu{TREADLE_CPU, 0};
 constexpr treadle_device cuda(int32_t index = 0) { return {TREADLE_CUDA, index}; }
 
-// Of a KV cache. It precedes the dtypes, since GCC would otherwise say that its int8 shadows
-// theirs.
-enum class Format : uint8_t {
+// It precedes the dtypes, since GCC would otherwise say that its int8 shadows theirs.
+enum class CacheFormat : uint8_t {
   plain = TREADLE_CACHE_PLAIN,
   int8 = TREADLE_CACHE_INT8,
   int4 = TREADLE_CACHE_INT4,

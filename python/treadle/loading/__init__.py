@@ -24,8 +24,8 @@ def open_checkpoint(path: str | os.PathLike[str], *, device: object = None) -> C
     """
     path = Path(path)
     if path.is_dir() or path.suffix == ".safetensors":
-        return SafetensorsCheckpoint(path, device)
-    return GgufCheckpoint(path, device)
+        return SafetensorsCheckpoint(path, device=device)
+    return GgufCheckpoint(path, device=device)
 
 
 def load_layer(

@@ -22,7 +22,10 @@ class Layer(NamedTuple):
 
 
 class Checkpoint(ABC):
-    """Named tensors, which are read only when they are asked for."""
+    """Named tensors, which are read only when they are asked for.
+
+    `names` has them all, and `unread` those that have not been asked for yet.
+    """
 
     def __init__(self, path: Path, device: object, names: Collection[str]) -> None:
         self.path = path

@@ -1,6 +1,7 @@
 """GGUF files, through the `gguf` package."""
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from treadle.loading._checkpoint import Checkpoint, Weight, check_within_file, i
 class GgufCheckpoint(Checkpoint):
     """A mapped GGUF file, or all the parts of a split one. On the CPU nothing is copied."""
 
-    def __init__(self, path: Path, device: object = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, device: object = None) -> None:
+        path = Path(path)
         readers = [_open(part) for part in _parts(path)]
         self._fields = readers[0].fields
         self._tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}

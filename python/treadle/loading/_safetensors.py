@@ -1,6 +1,7 @@
 """Safetensors files, through the `safetensors` package, and the EXL3 layers in them."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ _LENGTH_BYTES = 8  # a file starts with the length of its header
 class SafetensorsCheckpoint(Checkpoint):
     """A safetensors file, or all those in a folder."""
 
-    def __init__(self, path: Path, device: object = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, device: object = None) -> None:
+        path = Path(path)
         self._files: dict[str, Any] = {}
         for part in _parts(path):
             file = _open(part, "numpy" if device is None else "pt")

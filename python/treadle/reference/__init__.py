@@ -7,6 +7,8 @@ Each function takes its operation's arguments and returns an `Expected`:
 
 They share no code with the kernels. Given NumPy arrays they compute with NumPy; given PyTorch
 tensors they compute on the tensors' device, which makes large GPU cases cheap.
+
+This module is an aid to testing, and its names may change between releases.
 """
 
 from .accuracy import Expected

@@ -132,13 +132,14 @@ TEST(CppApi, QuantizedAttention) {
   const float scale = 3;
   const Sizes shape{1, 1, 1, 32};
   Floats out(32);
-  AttentionArgs args{.q = {q.data(), float16, shape},
-                     .k = {nibbles.data(), uint8, {1, 1, 1, 16}},
-                     .v = {ones.data(), float8_e4m3fn, shape},
-                     .out = view(out, shape),
-                     .out_dtype = float32,
-                     .k_quantization = {{&half_scale, float16, {1, 1, 1, 1}}, Format::int4},
-                     .v_quantization = {{&scale, float32, {1}}, Format::fp8, /*rotated=*/true}};
+  AttentionArgs args{
+      .q = {q.data(), float16, shape},
+      .k = {nibbles.data(), uint8, {1, 1, 1, 16}},
+      .v = {ones.data(), float8_e4m3fn, shape},
+      .out = view(out, shape),
+      .out_dtype = float32,
+      .k_quantization = {{&half_scale, float16, {1, 1, 1, 1}}, CacheFormat::int4},
+      .v_quantization = {{&scale, float32, {1}}, CacheFormat::fp8, /*rotated=*/true}};
   attention(context, args);
   Floats expected(32);
   expected[0] = 3 * std::sqrt(32.0F);
@@ -147,7 +148,7 @@ TEST(CppApi, QuantizedAttention) {
   const auto run = [&] { attention(context, args); };
   args.v_quantization.scales = {};
   EXPECT_THAT(run, throws("v.scales is required"));
-  args.k_quantization.format = Format::plain;
+  args.k_quantization.format = CacheFormat::plain;
   EXPECT_THAT(run, throws("k has scales or is rotated, but its format is TREADLE_CACHE_PLAIN"));
 }
 
@@ -426,7 +427,7 @@ TEST(CppApi, CacheAppend) {
                          .v_cache = Tensor(values.data(), float16, {1, 2, 1, 32}),
                          .slots = Tensor(&slot, int64, {1}),
                          .k_quantization = {.scales = Tensor(scales.data(), float16, {1, 2, 1, 1}),
-                                            .format = Format::int4,
+                                            .format = CacheFormat::int4,
                                             .rotated = true}});
   EXPECT_EQ(scales, (std::vector<uint16_t>{0, 0xb9a9}));  // sqrt(32) / -8
   EXPECT_EQ(keys[16], 0x80);                              // the codes -8 and 0
