@@ -41,6 +41,7 @@ endfunction()
 
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
+treadle_sources(src/abi/linear.cpp)
 foreach(folder core cpu cuda attention cache glu hadamard matmul merge norm quantized rope)
   add_subdirectory(src/${folder})
 endforeach()

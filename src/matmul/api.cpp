@@ -1,15 +1,15 @@
-// The C entry points of `matmul`, `linear` and `gated_linear`, and the checks that every caller and
-// back end shares.
+// `matmul`, and `linear` and `gated_linear` on dense weights: the checks that every caller and back
+// end shares.
+#include "matmul/api.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 
 #include "core/gating.h"
-#include "core/operation.h"
 #include "core/overlap.h"
 #include "matmul/kernels.h"
-#include "quantized/api.h"
 
 namespace treadle::matmul {
 namespace {
@@ -194,10 +194,12 @@ Problem validate_gated_linear(const treadle_gated_linear_args& args, const Tenso
 constexpr Operation<treadle_matmul_args, Problem> matmul{
     .name = "matmul", .defaults = {.alpha = 1}, .validate = validate_matmul, .kernels = kernels};
 
-constexpr Operation<treadle_linear_args, Problem> linear{
+}  // namespace
+
+constinit const Operation<treadle_linear_args, Problem> linear{
     .name = "linear", .defaults = {}, .validate = validate_linear, .kernels = kernels};
 
-constexpr Operation<treadle_gated_linear_args, Problem> gated_linear{
+constinit const Operation<treadle_gated_linear_args, Problem> gated_linear{
     .name = "gated_linear",
     .defaults = {.activation = TREADLE_ACTIVATION_SILU,
                  .alpha = default_gating_alpha,
@@ -205,7 +207,6 @@ constexpr Operation<treadle_gated_linear_args, Problem> gated_linear{
     .validate = validate_gated_linear,
     .kernels = gated_kernels};
 
-}  // namespace
 }  // namespace treadle::matmul
 
 void treadle_matmul_args_init(treadle_matmul_args* args, size_t struct_size) {
@@ -220,37 +221,4 @@ treadle_status treadle_matmul_plan(treadle_context* context, const treadle_matmu
 treadle_status treadle_matmul(treadle_context* context, const treadle_matmul_args* args,
                               const treadle_launch* launch) {
   return treadle::matmul::matmul.run(context, args, launch);
-}
-
-void treadle_linear_args_init(treadle_linear_args* args, size_t struct_size) {
-  treadle::matmul::linear.init(args, struct_size);
-}
-
-treadle_status treadle_linear_plan(treadle_context* context, const treadle_linear_args* args,
-                                   treadle_plan* plan) {
-  if (treadle::quantized::has_weights(args)) return treadle::quantized::plan(context, args, plan);
-  return treadle::matmul::linear.plan(context, args, plan);
-}
-
-treadle_status treadle_linear(treadle_context* context, const treadle_linear_args* args,
-                              const treadle_launch* launch) {
-  if (treadle::quantized::has_weights(args)) return treadle::quantized::run(context, args, launch);
-  return treadle::matmul::linear.run(context, args, launch);
-}
-
-void treadle_gated_linear_args_init(treadle_gated_linear_args* args, size_t struct_size) {
-  treadle::matmul::gated_linear.init(args, struct_size);
-}
-
-treadle_status treadle_gated_linear_plan(treadle_context* context,
-                                         const treadle_gated_linear_args* args,
-                                         treadle_plan* plan) {
-  if (treadle::quantized::has_weights(args)) return treadle::quantized::plan(context, args, plan);
-  return treadle::matmul::gated_linear.plan(context, args, plan);
-}
-
-treadle_status treadle_gated_linear(treadle_context* context, const treadle_gated_linear_args* args,
-                                    const treadle_launch* launch) {
-  if (treadle::quantized::has_weights(args)) return treadle::quantized::run(context, args, launch);
-  return treadle::matmul::gated_linear.run(context, args, launch);
 }

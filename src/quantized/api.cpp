@@ -5,7 +5,6 @@
 #include <bit>
 
 #include "core/gating.h"
-#include "core/operation.h"
 #include "core/overlap.h"
 #include "quantized/kernels.h"
 #include "quantized/weight.h"
@@ -158,54 +157,20 @@ dequantize::Problem validate_dequantize(const treadle_dequantize_args& args,
   return {weight, {out.data, out.dtype, out.stride[0], out.stride[1]}, is_rotated};
 }
 
+constexpr Operation<treadle_dequantize_args, dequantize::Problem> dequantization{
+    .name = "dequantize", .validate = validate_dequantize, .kernels = dequantize::kernels};
+
+}  // namespace
+
 // A struct that holds the quantized weights holds every field, so these two need no defaults.
-constexpr Operation<treadle_linear_args, Problem> linear{
+constinit const Operation<treadle_linear_args, Problem> linear{
     .name = "linear", .validate = validate_linear, .kernels = kernels, .drive = run_each};
 
-constexpr Operation<treadle_gated_linear_args, Problem> gated_linear{
+constinit const Operation<treadle_gated_linear_args, Problem> gated_linear{
     .name = "gated_linear",
     .validate = validate_gated_linear,
     .kernels = kernels,
     .drive = run_each};
-
-constexpr Operation<treadle_dequantize_args, dequantize::Problem> dequantization{
-    .name = "dequantize", .validate = validate_dequantize, .kernels = dequantize::kernels};
-
-template <class Args>
-bool has_every_field(const Args* args) {
-  return args != nullptr && args->struct_size >= sizeof(Args) &&
-         args->struct_size <= largest_struct_size;
-}
-
-}  // namespace
-
-bool has_weights(const treadle_linear_args* args) {
-  return has_every_field(args) && args->quantized_weight != nullptr;
-}
-
-bool has_weights(const treadle_gated_linear_args* args) {
-  return has_every_field(args) &&
-         (args->quantized_gate != nullptr || args->quantized_up != nullptr);
-}
-
-treadle_status plan(treadle_context* context, const treadle_linear_args* args, treadle_plan* plan) {
-  return linear.plan(context, args, plan);
-}
-
-treadle_status plan(treadle_context* context, const treadle_gated_linear_args* args,
-                    treadle_plan* plan) {
-  return gated_linear.plan(context, args, plan);
-}
-
-treadle_status run(treadle_context* context, const treadle_linear_args* args,
-                   const treadle_launch* launch) {
-  return linear.run(context, args, launch);
-}
-
-treadle_status run(treadle_context* context, const treadle_gated_linear_args* args,
-                   const treadle_launch* launch) {
-  return gated_linear.run(context, args, launch);
-}
 
 }  // namespace treadle::quantized
 

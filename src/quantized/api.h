@@ -1,21 +1,12 @@
-// Where the entry points of `linear` and `gated_linear` send a call that has quantized weights.
+// `linear` and `gated_linear` on quantized weights, for the entry points in abi/linear.cpp.
 #pragma once
 
-#include "treadle/treadle.h"
+#include "core/operation.h"
+#include "quantized/problem.h"
 
 namespace treadle::quantized {
 
-// These take any pointer that a caller may give.
-bool has_weights(const treadle_linear_args* args);
-bool has_weights(const treadle_gated_linear_args* args);
-
-treadle_status plan(treadle_context* context, const treadle_linear_args* args, treadle_plan* plan);
-treadle_status plan(treadle_context* context, const treadle_gated_linear_args* args,
-                    treadle_plan* plan);
-
-treadle_status run(treadle_context* context, const treadle_linear_args* args,
-                   const treadle_launch* launch);
-treadle_status run(treadle_context* context, const treadle_gated_linear_args* args,
-                   const treadle_launch* launch);
+extern const Operation<treadle_linear_args, Problem> linear;
+extern const Operation<treadle_gated_linear_args, Problem> gated_linear;
 
 }  // namespace treadle::quantized

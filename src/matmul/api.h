@@ -1,0 +1,12 @@
+// `linear` and `gated_linear` on dense weights, for the entry points in abi/linear.cpp.
+#pragma once
+
+#include "core/operation.h"
+#include "matmul/problem.h"
+
+namespace treadle::matmul {
+
+extern const Operation<treadle_linear_args, Problem> linear;
+extern const Operation<treadle_gated_linear_args, Problem> gated_linear;
+
+}  // namespace treadle::matmul
