@@ -67,6 +67,18 @@ def inputs_of(operation, dtype="float32"):
     return [sample(shape, dtype, seed=seed) for seed, shape in enumerate(SHAPES[operation])]
 
 
+def rope_at(put, position):
+    """A call that reads one row of tables that have four."""
+    x, table = put(sample((1, 1, 16))), put(sample((4, 8)))
+    return partial(treadle.rope, x, table, table, positions=put(np.int32([position])))
+
+
+def hold_up(stream):
+    """Keeps a stream busy for some 50 ms, so that work which ought to follow it cannot by luck."""
+    with CUDA.torch.cuda.stream(stream):
+        CUDA.torch.cuda._sleep(100_000_000)
+
+
 @pytest.mark.parametrize("framework", MUTABLE + JAX)
 @each_dtype
 def test_results_are_of_the_inputs_kind(framework, dtype):
@@ -213,14 +225,71 @@ def test_jax_is_eager_and_immutable():
 
 
 @pytest.mark.parametrize("framework", JAX)
-def test_jax_work_before_and_after_is_ordered(framework):
+def test_a_call_waits_for_jaxs_stream(framework):
     put, get = framework()
-    x = put(np.ones((256, 256), np.float32))
-    pending = (x + x).cumsum(0)[-1:]
-    assert_equal(get(treadle.gated(pending, pending, activation="relu") + 1), 512 * 512 + 1)
+    on_gpu = put(np.zeros(1, np.float32)).device.platform != "cpu"
+    x = put(np.zeros(1 << 26 if on_gpu else 1 << 20, np.float32))
+    for total in (50, 100):  # the second time nothing is compiled, and JAX falls behind
+        for _ in range(50):
+            x = x + 1
+        pending = x[-8:]
+        assert_equal(get(treadle.gated(pending, pending, activation="relu")), total**2)
+
+
+@pytest.mark.gpu
+def test_jaxs_stream_sees_a_finished_result():
+    put, get = in_jax("cuda")
+    for value in (2, 3):  # the second time nothing is compiled
+        x = put(np.full(64, value, np.float32)).block_until_ready()
+        hold_up(CUDA.torch.cuda.default_stream())
+        assert_equal(get(treadle.gated(x, x, activation="relu") + 1), value**2 + 1)
+
+
+@pytest.mark.parametrize("framework", JAX)
+def test_with_jax_a_bad_index_is_reported_at_once(framework):
+    put, _ = framework()
+    with pytest.raises(treadle.InvalidValueError, match="positions"):
+        rope_at(put, 4)()
+    treadle.check()
 
 
 # ---- CuPy ----------------------------------------------------------------------------------------
+
+
+@pytest.mark.gpu
+def test_cupy_calls_run_in_order_on_each_current_stream():
+    cupy = pytest.importorskip("cupy")
+    q, k = sample((1, 2, 8, 64), "float16"), sample((1, 1024, 2, 64), "float16", seed=1)
+    q_gpu, k_gpu = cupy.asarray(q), cupy.asarray(k)
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    for turn in range(2):  # the second time nothing is loaded, so nothing waits by chance
+        values = [sample(k.shape, "float16", seed=2 + 2 * turn + n) for n in range(2)]
+        sources = [cupy.asarray(v) for v in values]
+        targets = [cupy.asarray(np.zeros_like(v)) for v in values]
+        cupy.cuda.Device().synchronize()
+        results = []
+        for stream, source, target in zip(streams, sources, targets, strict=True):
+            hold_up(CUDA.torch.cuda.ExternalStream(stream.ptr))
+            with stream:
+                cupy.copyto(target, source)
+                results.append(treadle.attention(q_gpu, k_gpu, target, num_splits=4))
+        for stream, v, result in zip(streams, values, results, strict=True):
+            with stream:
+                assert_accurate(result.get(), reference.attention(q, k, v))
+
+
+@pytest.mark.gpu
+def test_check_waits_for_cupys_current_stream():
+    cupy = pytest.importorskip("cupy")
+    good, bad = rope_at(cupy.asarray, 3), rope_at(cupy.asarray, 4)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        good()
+        treadle.check()
+        hold_up(CUDA.torch.cuda.ExternalStream(stream.ptr))
+        bad()
+        with pytest.raises(treadle.InvalidValueError, match="positions outside the rows"):
+            treadle.check()
 
 
 @pytest.mark.gpu
