@@ -70,13 +70,13 @@ pack: test-build
 	tar -c --exclude=__pycache__ pyproject.toml python/treadle tests/python examples \
 	  $(wildcard *.md docs) | tar -x -C dist
 	cp $(TEST_BUILD)/tests/cpp/treadle_*_tests dist/bin
-	strip dist/bin/* dist/python/treadle/*.so
+	strip dist/bin/* dist/python/treadle/*.so*
 	cp tools/run_packed.sh dist/run
 	cp tools/sanitize.py dist
 	@du -sh dist
 
 clean:
-	rm -rf build dist python/treadle/*.so
+	rm -rf build dist python/treadle/*.so*
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -20,12 +20,18 @@ set(TREADLE_WITH_CUDA ON)
 set(TREADLE_GPU_CODE "compute_75;compute_80;sm_80;sm_90" CACHE STRING
   "What portable kernels are built as: sm_NN is machine code, compute_NN is PTX for other GPUs")
 
-# Each file names its own architectures below.
-set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+  message(WARNING "Treadle needs nvcc 13, but found ${CMAKE_CUDA_COMPILER_VERSION}. If the build "
+    "fails, set CUDACXX to a newer one, or leave out the GPU kernels with -DTREADLE_CUDA=OFF.")
+endif()
+
+# Each file names its own architectures below. Set any earlier, this would leave a parent project
+# without CMake's default.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
 set_target_properties(treadle_internal PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
 if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which first knew that nvcc has C++20
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

@@ -19,6 +19,6 @@ else()
   # Completes the package in the checkout, from whichever build folder was built last.
   add_custom_target(treadle_python ALL
     COMMAND ${CMAKE_COMMAND} -E copy_if_different
-      $<TARGET_FILE:treadle> $<TARGET_FILE:treadle_native> ${CMAKE_CURRENT_SOURCE_DIR}/treadle
+      $<TARGET_SONAME_FILE:treadle> $<TARGET_FILE:treadle_native> ${CMAKE_CURRENT_SOURCE_DIR}/treadle
     DEPENDS treadle treadle_native)
 endif()
