@@ -14,6 +14,7 @@ import hypothesis
 import pytest
 
 import harness
+import treadle
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -42,3 +43,28 @@ def huge_memory_is_returned(request):
     yield
     if request.node.get_closest_marker("huge") and request.node.get_closest_marker("gpu"):
         harness.CUDA.torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def no_gradients():
+    with pytest.importorskip("torch").no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Every call that reaches Treadle, as (operation, arguments, options, result)."""
+    recorded = []
+
+    def record(name):
+        operation = getattr(treadle, name)
+
+        def recording(*arguments, **options):
+            recorded.append((name, arguments, options, operation(*arguments, **options)))
+            return recorded[-1][-1]
+
+        monkeypatch.setattr(treadle, name, recording)
+
+    for name in ("attention", "linear", "gated_linear", "gated", "glu", "rms_norm"):
+        record(name)
+    return recorded

@@ -1,10 +1,5 @@
 """The backward pass on inputs that have broken other libraries; its repeats, and its errors."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -31,6 +26,7 @@ from harness import (
     sample,
 )
 from layouts import vast
+from programs import output_of
 from treadle import reference
 
 each_fast_head_dim = pytest.mark.parametrize("head_dim", [64, 128])
@@ -210,15 +206,7 @@ def test_the_number_of_threads_changes_no_bit(tmp_path):
         "    for x in treadle.attention_backward(*arrays, **options):\n"
         "        print(hashlib.sha1(x).hexdigest())"
     )
-    package = {"PYTHONPATH": str(Path(treadle.__file__).parents[1])}
-    digests = {
-        subprocess.check_output(
-            [sys.executable, "-c", program],
-            cwd=tmp_path,
-            env=os.environ | package | {"OMP_NUM_THREADS": threads},
-        )
-        for threads in ("1", "7")
-    }
+    digests = {output_of("-c", program, folder=tmp_path, OMP_NUM_THREADS=n) for n in ("1", "7")}
     assert len(digests) == 1
 
 

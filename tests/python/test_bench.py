@@ -1,26 +1,20 @@
 """The command line and the benchmark, on small cases. Nothing here asserts a speed."""
 
 import json
-import os
 import re
 import signal
-import subprocess
-import sys
 import time
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import asdict, replace
-from functools import partial
-from types import SimpleNamespace
-from xml.etree import ElementTree
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import harness
 import treadle
+from programs import output_of
 from treadle import cli, reference
 from treadle.bench import (
-    chart,
     command,
     gradients,
     machines,
@@ -28,7 +22,6 @@ from treadle.bench import (
     rowwise,
     serving,
     sweep,
-    tables,
     timing,
     variants,
     warming,
@@ -37,7 +30,7 @@ from treadle.bench import (
     workloads,
 )
 from treadle.bench.cases import GROUPS, Case, all_cases
-from treadle.bench.results import Device, Limits, Results, Row
+from treadle.bench.results import Results
 from treadle.bench.runner import Runner, Setting
 
 SMALL_WORKLOADS = [
@@ -115,18 +108,6 @@ def bench(monkeypatch, capsys):
     monkeypatch.setattr(machines.Machine, "copy_bytes", 1 << 16)
     monkeypatch.setattr(machines.Machine, "matmul_size", 64)
     return lambda *words: (cli.main(["bench", "--numpy", *map(str, words)]), *capsys.readouterr())
-
-
-def made_up_grid():
-    """Treadle at 500 TFLOP/s, with cuDNN alternately twice and eight times as slow."""
-    device = Device("cuda", "A & B", "", Limits(4e12, 8e14))
-    results = Results("0", "treadle bench", {"cuda": device})
-    for index, case in enumerate(c for c in all_cases(1) if c.group == "gpu-grid"):
-        flops = case.workload.flops()
-        row = Row(case.group, case.name, "cuda", case.dtype, asdict(case.workload), kernel="k")
-        peers = {"cuDNN": flops / 5e14 * (8 if index % 2 else 2)}
-        results.rows.append(replace(row, error=0.5, seconds=flops / 5e14, flops=flops, peers=peers))
-    return results
 
 
 def test_every_group_has_cases_with_distinct_names():
@@ -299,13 +280,6 @@ def test_quantized_weights_are_checked_counted_and_raced(machine, workload, weig
     assert workload.error(inputs, {}, result) > 1
 
 
-def test_a_case_bound_by_decoding_is_given_in_weights_a_second():
-    row = Row("gpu-exl3", "a", "cuda", "bfloat16", {}, series="one row", error=0, seconds=1e-6)
-    text = tables.group_table([replace(row, weights=2_500_000)], Limits(1, 1))
-    assert " 2.50e12 weights/s " in text
-    assert text.endswith("one row: weights a second: 2.50e12 (a)")
-
-
 def test_decoding_counts_only_the_keys_that_it_reads():
     workload = serving.Quantized((1, 70), page_size=16, format="int4")
     inputs = workload.inputs(machines.Machine(), "float16")
@@ -335,141 +309,6 @@ def test_a_case_is_timed_by_graph_or_clock_beside_its_peer(machine, group):
     assert row.speedup("matmul") > 0
 
 
-def test_candidates_take_turns_and_one_may_fail():
-    turns = []
-
-    class Scripted:
-        def __init__(self, calls):
-            self.name = calls[0]()
-
-        def take_turn(self):
-            turns.append(self.name)
-
-        def samples(self):
-            return [1, 2, 900]
-
-    candidates = {name: [name.upper] for name in "abc"}
-    outcome = timing.race({"bad": [lambda: 1 / 0], **candidates}, Scripted)
-    assert "".join(turns).startswith("ABCACBABC")
-    assert outcome.seconds == {"a": 2, "b": 2, "c": 2}
-    assert outcome.failures == {"bad": "division by zero"}
-
-
-def test_cpu_candidates_never_take_the_same_copy_in_a_row():
-    candidates = {name: [partial(str, f"{name}{copy}") for copy in range(3)] for name in "ab"}
-    (a,), (b,) = timing.in_one_rotation(candidates).values()
-    assert [a(), b(), a(), a(), b()] == ["a0", "b1", "a2", "a0", "b1"]
-
-
-def test_a_slow_first_call_does_not_shorten_the_turns(monkeypatch):
-    costs = []
-
-    def call():
-        costs.append(1e-5 if len(costs) > 1 else 0.5)
-
-    monkeypatch.setattr(timing, "_TURN_SECONDS", 0.005)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(costs)))
-    seconds = timing.seconds_of(call, lambda c: timing.HostTimer(c, lambda: costs.append(2e-5)))
-    assert seconds == pytest.approx(1e-5, rel=0.02)
-
-
-def test_a_gpu_turn_replays_the_captured_calls_between_events():
-    gpu = SimpleNamespace(milliseconds=0, graph=None)
-
-    def launch(milliseconds):
-        if gpu.graph is None:
-            gpu.milliseconds += milliseconds
-        else:
-            gpu.graph.append(milliseconds)
-
-    class Graph(list):
-        def replay(self):
-            launch(sum(self))
-
-    class Event:
-        def __init__(self, enable_timing):
-            assert enable_timing
-
-        def record(self):
-            self.time = gpu.milliseconds
-
-        def elapsed_time(self, end):
-            return end.time - self.time
-
-    @contextmanager
-    def capture(graph):
-        gpu.graph = graph
-        yield
-        gpu.graph = None
-
-    def stream():
-        return SimpleNamespace(wait_stream=lambda other: None)
-
-    cuda = SimpleNamespace(Event=Event, CUDAGraph=Graph, graph=capture, synchronize=lambda: None)
-    cuda.Stream, cuda.current_stream, cuda.stream = stream, stream, nullcontext
-    candidates = {"rotated": [lambda: launch(1), lambda: launch(5)], "one": [lambda: launch(2)]}
-    outcome = timing.race(candidates, lambda c: timing.CudaTimer(SimpleNamespace(cuda=cuda), c))
-    assert outcome.seconds == pytest.approx({"rotated": 0.003, "one": 0.002})
-
-
-def test_the_summary_has_the_mean_and_the_worst_case_of_right_answers():
-    results = made_up_grid()
-    text = tables.report(results)
-    assert "geometric mean 4.00x over 18, worst 2.00x" in text
-    assert "500 TFLOP/s" in text
-    assert "62%" in text
-    for row in results.rows[::2]:
-        row.error = 3
-    text = tables.report(results, markdown=True)
-    assert "- vs cuDNN: geometric mean 8.00x over 9" in text
-    assert text.count("| WRONG 3 |") == 9
-
-
-def test_scaling_is_given_for_treadle_and_its_peer():
-    one = Row("cpu-scaling", "t1", "cpu", "float32", {}, 1, "k", error=0, seconds=12, bytes=1)
-    rows = [replace(one, peers={"P": 20}), replace(one, threads=16, seconds=1, peers={"P": 2})]
-    assert "from 1 to 16 threads: Treadle 12.0x, P 10.0x" in tables.group_table(rows, Limits(1, 1))
-
-
-def test_cpu_means_keep_the_dtypes_apart():
-    row = Row("cpu-attention", "a", "cpu", "float32", {}, 1, "k", error=0, seconds=1, bytes=1)
-    rows = [replace(row, peers={"P": 2}), replace(row, dtype="float16", peers={"P": 8})] * 2
-    text = tables.group_table(rows, Limits(1, 1))
-    assert "float32 vs P: geometric mean 2.00x over 2" in text
-    assert "float16 vs P: geometric mean 8.00x over 2" in text
-
-
-def test_each_named_series_has_a_summary_that_pools_its_dtypes():
-    row = Row("cpu-gates", "a", "cpu", "float32", {}, 1, "k", error=0, seconds=1, bytes=1 << 30)
-    rows = [
-        replace(row, series="small", peers={"copy": 2}),
-        replace(row, series="small", peers={"copy": 0.5}, dtype="float16", seconds=4),
-        replace(row, series="small", peers={"copy": 9}, error=2),
-        replace(row, series="large", peers={"P": 3}),
-    ]
-    assert tables.group_table(rows, Limits(1 << 30, 1)).split("\n  ")[-3:] == [
-        "small: vs copy: geometric mean 0.50x over 2, worst 0.12x (a, float16); 1 failed or wrong",
-        "small: of the limit: geometric mean 0.50 over 2, worst 0.25 (a, float16); "
-        "1 failed or wrong",
-        "large: vs P: 3.00x (a)",
-    ]
-
-
-def test_raced_kernels_are_summarised_after_the_defaults():
-    row = Row("gpu-linear", "a", "cuda", "float16", {}, forced=True, error=0, peers={"P": 4})
-    rows = [
-        replace(row, kernel=kernel, seconds=seconds, is_default=seconds == 1)
-        for kernel, seconds in (("j", 1), ("k", 4), ("j", 4), ("k", 1))
-    ]
-    text = tables.group_table(rows, Limits(1, 1))
-    assert re.findall(r"(\w+) vs P: geometric mean (\S+)", text) == [
-        ("default", "4.00x"),
-        ("j", "2.00x"),
-        ("k", "2.00x"),
-    ]
-    assert re.findall(r"(\w) \* ", text) == ["j", "k"]
-
-
 def test_warming_calls_each_compiled_peer_and_names_those_that_fail(bench, monkeypatch):
     called = []
 
@@ -487,13 +326,6 @@ def test_warming_calls_each_compiled_peer_and_names_those_that_fail(bench, monke
     status, output, _ = bench("--warm", "--threads", 2)
     assert (status, output) == (1, "a peer failed on gpu-gates relu 2x8: no compiler\n")
     assert sorted(called) == ["gelu", "relu", "silu"]
-
-
-def test_the_charts_bars_are_to_scale():
-    svg = ElementTree.fromstring(chart.draw(made_up_grid()))
-    assert "A & B. Geometric mean: 4.00" in "".join(svg.itertext())
-    heights = [float(box.get("height")) for box in svg.findall("{*}rect")]
-    assert [heights.count(max(heights) / factor) for factor in (1, 2, 8)] == [18, 9, 9]
 
 
 def test_a_saved_run_gives_the_same_tables_and_chart(bench, tmp_path):
@@ -599,13 +431,8 @@ def test_bad_options_are_named(bench, monkeypatch, tmp_path, words, message):
     assert not list(tmp_path.iterdir())
 
 
-def run_python(*words):
-    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.check_output([sys.executable, *words], env=os.environ | path, text=True)
-
-
 def test_info_names_every_device_and_kernel():
-    output = run_python("-m", "treadle", "info")
+    output = output_of("-m", "treadle", "info")
     assert all(device.name in output for device in treadle.devices())
     assert {"attention_probs", *treadle.kernels("attention")} <= set(output.split())
 
@@ -614,13 +441,13 @@ def test_numpy_alone_is_enough(monkeypatch, tmp_path):
     for package in ("torch", "ml_dtypes"):
         (tmp_path / f"{package}.py").write_text("raise ModuleNotFoundError")
     monkeypatch.syspath_prepend(tmp_path)
-    assert "vs NumPy" in run_python("-m", "treadle", "bench", "cpu-call")
+    assert "vs NumPy" in output_of("-m", "treadle", "bench", "cpu-call")
 
 
 def test_an_instruction_set_holds_for_both_sides():
     pytest.importorskip("torch")
     if "avx2" not in treadle.devices()[0].features:
         pytest.skip("needs AVX2")
-    saved = json.loads(run_python("-m", "treadle", "bench", "cpu-call", "--isa", "avx2", "--json"))
+    saved = json.loads(output_of("-m", "treadle", "bench", "cpu-call", "--isa", "avx2", "--json"))
     assert saved["rows"][0]["kernel"].endswith("_avx2")
     assert "(AVX2, oneDNN held to AVX2)" in saved["devices"]["cpu (avx2)"]["peers"]

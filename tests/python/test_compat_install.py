@@ -1,13 +1,9 @@
 """`treadle.compat.install` and its launcher. They change a process, so each test starts its own."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from harness import manual_examples
+from programs import python
 
 PROGRAM = """
 import importlib.metadata, importlib.util, multiprocessing, sys
@@ -52,13 +48,6 @@ model.half().config._attn_implementation = "flash_attention_2"  # the setter ins
 result = model(ids, attention_mask=real).last_hidden_state[real]
 torch.testing.assert_close(result.float(), expected, rtol=0, atol=0.03)
 """
-
-
-def python(*words, folder=None):
-    path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
-    environment = os.environ | {"PYTHONPATH": path}
-    command = [sys.executable, *map(str, words)]
-    return subprocess.run(command, env=environment, cwd=folder, text=True, capture_output=True)
 
 
 @pytest.mark.parametrize("as_module", [False, True], ids=["script", "module"])

@@ -4,8 +4,6 @@ import ctypes
 import os
 import platform
 import re
-import subprocess
-import sys
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -15,6 +13,7 @@ import pytest
 
 import treadle
 from harness import assert_accurate, sample
+from programs import output_of
 from treadle import reference
 from worlds import LOOPBACK, World
 
@@ -360,12 +359,7 @@ def test_a_call_needs_a_process_group():
 def test_the_example_learns_under_torchrun():
     example = Path(__file__).parents[2] / "examples" / "long_sequence.py"
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    output = subprocess.check_output(
-        [sys.executable, *torchrun.split(), example, "--tokens", "64"],
-        env=os.environ | LOOPBACK | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        text=True,
-        timeout=300,
-    )
+    output = output_of(*torchrun.split(), example, "--tokens", "64", **LOOPBACK)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 5
     assert losses[-1] < losses[0]

@@ -1,9 +1,6 @@
 """`matmul` and `linear` against float64, for every kernel."""
 
 import concurrent.futures
-import functools
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,13 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import treadle
-from calls import assert_follows_the_current_stream, assert_refused, was_served
+from calls import was_served
 from harness import (
-    CUDA,
     DTYPES,
     assert_accurate,
     assert_equal,
-    assert_untouched,
     each_device,
     each_distribution,
     each_dtype,
@@ -466,183 +461,3 @@ def test_float32_operands_keep_every_bit(device, kernel):
     a = sample((128, 4, 128))
     identity = np.tile(np.eye(128, dtype=np.float32), (128, 1, 1))
     assert_equal(result_of(device, kernel, a, identity, a.shape, "float32"), a)
-
-
-# ---- Streams and graphs ----
-
-
-@each_kernel("matmul", [CUDA])
-def test_follows_the_current_stream(device, kernel):
-    a, b = device.put(np.ones((8, 64), np.float16), np.zeros((64, 64), np.float16).T)
-    out = device.output((8, 64), "float16")
-    activation = "relu" if kernel == "cuda_staged" else None
-    call = functools.partial(treadle.matmul, a, b, activation=activation, out=out, kernel=kernel)
-    assert_follows_the_current_stream(device, call, b, out, 64)
-
-
-def lines_printed_by(program):
-    command = [sys.executable, "-c", program]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
-
-
-FIRST_CALLS_IN_A_GRAPH = """
-import torch, treadle
-x, weight, bias = (torch.ones(s, device="cuda").half() for s in [(8, 8192), (64, 8192), (64,)])
-graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    outs = []
-    for kernel in treadle.kernels("linear", "cuda"):
-        own_bias = bias.float() if kernel == "cuda_staged" else bias
-        if not treadle.explain("linear", x, weight, own_bias).refusals[kernel]:
-            outs.append(treadle.linear(x, weight, own_bias, kernel=kernel))
-x.fill_(1 / 64)
-graph.replay()
-print(*{value for out in outs for value in out.flatten().tolist()})
-"""
-
-
-@pytest.mark.gpu
-def test_the_first_call_of_a_process_can_be_captured():
-    assert lines_printed_by(FIRST_CALLS_IN_A_GRAPH) == ["129.0"]
-
-
-# In a process of its own, because the profiler stays attached.
-TRACE_OF_COMMON_CALLS = """
-import torch, treadle
-shapes = [(2, 8, 4, 1, 128), (2, 8, 1, 512, 128), (64, 256), (512, 256), (512,)]
-with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-    for dtype in (torch.float16, torch.bfloat16, torch.float32):
-        q, k, x, weight, bias = (torch.ones(s, dtype=dtype, device="cuda") for s in shapes)
-        treadle.matmul(q, k.mT, kernel="cublaslt")
-        out = treadle.linear(x, weight, bias, kernel="cublaslt")
-        treadle.matmul(x, weight.T, alpha=2, beta=1, precision="tf32", out=out, kernel="cublaslt")
-        treadle.linear(x[:1], weight, bias, kernel="cublaslt")
-        treadle.linear(x, weight, out_dtype=torch.float32, kernel="cublaslt")
-    torch.cuda.synchronize()
-for event in trace.events():
-    if event.device_type == torch.autograd.DeviceType.CUDA:
-        print(event.name)
-"""
-
-
-@pytest.mark.gpu
-def test_cublaslt_itself_serves_common_calls():
-    """Its fallback is accurate too, so only a trace shows that the library had an algorithm."""
-    launched = lines_printed_by(TRACE_OF_COMMON_CALLS)
-    if not launched:
-        pytest.skip("needs a profiler that can trace kernels")
-    assert not any("treadle" in name for name in launched), launched
-
-
-# ---- Errors ----
-
-
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)
-
-
-HALF = ones(2, 4, dtype="float16")
-INTEGER = "is int32, but must be float16, bfloat16 or float32"
-
-# What replaces a valid call's arguments, and the message.
-MATMUL_ERRORS = [
-    ({"a": ones(4)}, ValueError, "a has shape [4], but must be [..., M, K]"),
-    ({"b": ones(4)}, ValueError, "b has shape [4], but must be [..., K, N]"),
-    ({"b": ones(5, 3)}, ValueError, "b has 5 rows, but a has 4 columns"),
-    (
-        {"a": ones(4, 2, 4), "b": ones(6, 4, 3)},
-        ValueError,
-        "on batch axis -3, a has size 4 and b has size 6, but one must divide the other",
-    ),
-    ({"a": ones(2, 2, 4)}, ValueError, "out has shape [2, 3], but must have [2, 2, 3]"),
-    ({"bias": ones(2)}, ValueError, "bias has shape [2], but must have [3]"),
-    ({"bias": ones(1, 3)}, ValueError, "bias has shape [1, 3], but must have [3]"),
-    ({"a": ones(2, 4, dtype="int32")}, TypeError, f"a {INTEGER}"),
-    ({"b": ones(4, 3, dtype="int32")}, TypeError, f"b {INTEGER}"),
-    ({"bias": ones(3, dtype="int32")}, TypeError, f"bias {INTEGER}"),
-    (
-        {"a": HALF, "b": ones(4, 3, dtype="bfloat16")},
-        TypeError,
-        "b is bfloat16, but must be float16 as a is, or float32",
-    ),
-]
-
-LINEAR_ERRORS = [
-    ({"x": ones()}, ValueError, "x has shape [], but must be [..., K]"),
-    ({"weight": ones(1, 3, 4)}, ValueError, "weight has shape [1, 3, 4], but must be [N, K]"),
-    ({"weight": ones(3, 5)}, ValueError, "weight has 5 input features, but x has 4"),
-    ({"x": ones(4)}, ValueError, "out has shape [2, 3], but must have [3]"),
-    ({"bias": ones(4)}, ValueError, "bias has shape [4], but must have [3]"),
-    (
-        {"x": HALF, "weight": ones(3, 4, dtype="bfloat16")},
-        TypeError,
-        "weight is bfloat16, but must be float16 as x is, or float32",
-    ),
-]
-
-
-@each_device
-@pytest.mark.parametrize(
-    ("operation", "changes", "kind", "message"),
-    [("matmul", *row) for row in MATMUL_ERRORS] + [("linear", *row) for row in LINEAR_ERRORS],
-)
-def test_bad_inputs(device, operation, changes, kind, message):
-    valid = {
-        "matmul": {"a": ones(2, 4), "b": ones(4, 3), "bias": None},
-        "linear": {"x": ones(2, 4), "weight": ones(3, 4), "bias": None},
-    }
-    left, right, bias = device.put(*(valid[operation] | changes).values())
-    out = device.output((2, 3), "float32")
-    assert_refused(kind, message, getattr(treadle, operation), left, right, bias=bias, out=out)
-    assert_untouched(out)
-
-
-@each_device
-@pytest.mark.parametrize(
-    ("dtypes", "allowed"),
-    [
-        (("float32", "float32"), "float32 as a is"),
-        (("float16", "float16"), "float16 as a is, or float32"),
-        (("float32", "float16"), "float16 as b is, or float32"),
-    ],
-)
-def test_bad_output_dtype(device, dtypes, allowed):
-    a, b = device.put(*(ones(2, 2, dtype=dtype) for dtype in dtypes))
-    out = device.output((2, 2), "bfloat16")
-    assert_refused(
-        TypeError, f"out is bfloat16, but must be {allowed}", treadle.matmul, a, b, out=out
-    )
-    assert_untouched(out)
-
-
-@each_device
-def test_overlapping_outputs(device):
-    a, b, other = device.put(ones(4, 4), ones(4, 4), ones(4, 4))
-    assert_refused(ValueError, "out overlaps a", treadle.matmul, a, b, out=a)
-    assert_refused(ValueError, "out overlaps weight", treadle.linear, a, b, out=b)
-    assert_refused(ValueError, "out overlaps bias", treadle.linear, a, b, other[3], out=other)
-    folded = device.put(np.lib.stride_tricks.as_strided(ones(16), (4, 4), (8, 4)))
-    message = "out overlaps itself: its shape is [4, 4] and its strides are [2, 1]"
-    assert_refused(ValueError, message, treadle.matmul, a, b, out=folded)
-    for array in (a, b, other, folded):
-        assert_equal(array, 1)
-
-
-@each_device
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"alpha": 1e39}, "alpha is 1e+39, but must be within float32's range"),
-        ({"beta": np.inf}, "beta is inf, but must be within float32's range"),
-        (
-            {"activation": "swiglu_oai"},
-            "activation is swiglu_oai, which needs a value beside its gate: use gated_linear",
-        ),
-    ],
-)
-def test_bad_options(device, options, message):
-    a, out = device.put(ones(2, 2)), device.output((2, 2), "float32")
-    assert_refused(ValueError, message, treadle.matmul, a, a, out=out, **options)
-    assert_untouched(out)

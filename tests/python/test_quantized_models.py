@@ -10,22 +10,22 @@ import pytest
 import treadle
 from checkpoints import exl3_tensors, write_gguf, write_safetensors
 from harness import each_device, sample
-from test_transformers import (  # noqa: F401 (calls is a fixture)
+from tiny_models import (
     VOCABULARY,
     assert_same,
     assert_same_generation,
     batch,
     build,
-    calls,
     count,
     integration,
-    no_gradients,
     tokens,
     torch,
 )
 from treadle.reference.weights import dense, random_exl3, random_gguf
 from treadle.transformers._quantized_layers import StoredWeight
 from treadle.transformers._quantizing import quantized
+
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 WIDE = {"intermediate_size": 192}  # whole blocks of 32
 
@@ -100,7 +100,7 @@ def test_each_layer_is_converted_from_its_own_weight():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "phi3"])
-def test_mlps_are_one_gated_linear(calls, architecture):  # noqa: F811
+def test_mlps_are_one_gated_linear(calls, architecture):
     integration.patch(build(architecture, **WIDE), quantize="Q4_0")(tokens((1, 3)))
     weights = [arguments[1:] for name, arguments, *_ in calls if name == "gated_linear"]
     assert [[w.type for w in pair] for pair in weights] == [["Q4_0"] * 2] * 2

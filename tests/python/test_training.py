@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import treadle
-from test_compat_install import python
+from programs import python
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
