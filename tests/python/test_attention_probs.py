@@ -32,6 +32,7 @@ def check(device, kernel, q, k, *, out=None, **options):
 def test_it_has_attentions_options():
     theirs = dict(inspect.signature(treadle.attention).parameters)
     del theirs["v"], theirs["return_lse"]
+    theirs["k"] = theirs["k"].replace(annotation=theirs["q"].annotation)  # it takes no QuantizedKV
     assert dict(inspect.signature(treadle.attention_probs).parameters) == theirs
 
 
