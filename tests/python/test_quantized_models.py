@@ -86,9 +86,10 @@ def test_a_converted_model_generates_as_its_rounded_weights_do(device, architect
     assert_same_generation(stock, model, batch("left", device))
 
 
-def test_each_layer_is_converted_from_its_own_weight():
+@pytest.mark.parametrize("pattern", ["*.h.1.*", "transformer.h.1"])
+def test_each_layer_that_is_not_kept_is_converted_from_its_own_weight(pattern):
     stock = build("gpt2")
-    model = integration.patch(copy.deepcopy(stock), quantize="Q4_0", keep=["*.h.1.*"])
+    model = integration.patch(copy.deepcopy(stock), quantize="Q4_0", keep=[pattern])
     names = [f"transformer.h.0.{name}" for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc")]
     assert formats(model) == {
         **dict.fromkeys([*names, "transformer.h.0.mlp.c_proj"], "Q4_0"),

@@ -38,7 +38,7 @@ def patch(model: Model, *, quantize: str | None = None, keep: Sequence[str] = ()
 
     The model is changed in place, and returned. Its parameters and their names stay as they are,
     unless `quantize` is "Q8_0" or "Q4_0". That converts the linear layers to GGUF blocks, the
-    output layer always to Q8_0, except those whose names match a pattern in `keep`.
+    output layer always to Q8_0, except those in a module whose name matches a pattern in `keep`.
     """
     if not isinstance(model, PreTrainedModel):
         raise DTypeError(f"patch: model is a {type(model).__name__}, but must be a PreTrainedModel")

@@ -83,9 +83,11 @@ def choose_types(model: PreTrainedModel, type: str, keep: Sequence[str]) -> dict
         raise InvalidValueError(f"patch: quantize is {type!r}, but must be {' or '.join(_TYPES)}")
     layers = {name: m for name, m in model.named_modules() if isinstance(m, _PLAIN)}
     for pattern in [keep] if isinstance(keep, str) else keep:
-        if not any(fnmatchcase(name, pattern) for name, _ in model.named_modules()):
+        named = [m for name, m in model.named_modules() if fnmatchcase(name, pattern)]
+        if not named:
             raise InvalidValueError(f"patch: keep has {pattern!r}, which names no layer")
-        layers = {name: m for name, m in layers.items() if not fnmatchcase(name, pattern)}
+        kept = {inner for module in named for inner in module.modules()}
+        layers = {name: m for name, m in layers.items() if m not in kept}
 
     types, output = {}, model.get_output_embeddings()
     left: dict[str, list[str]] = {}
