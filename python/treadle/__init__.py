@@ -10,31 +10,27 @@ from treadle._errors import (
     InvalidValueError,
     UnsupportedError,
 )
-from treadle._gradients import (
-    gated_backward,
-    glu_backward,
-    merge_attention_backward,
-    rms_norm_backward,
-    rope_backward,
-)
 from treadle._inspection import Device, Explanation, check, devices, explain, kernels
 from treadle._kv_cache import CacheStep, KVCache
-from treadle._operations import (
+from treadle._operations.attention import (
     attention,
     attention_backward,
     attention_probs,
+    merge_attention,
+    merge_attention_backward,
+)
+from treadle._operations.hadamard import hadamard, hadamard_pair, hadamard_quantize
+from treadle._operations.products import gated_linear, linear, matmul
+from treadle._operations.rowwise import (
     cache_append,
     gated,
-    gated_linear,
+    gated_backward,
     glu,
-    hadamard,
-    hadamard_pair,
-    hadamard_quantize,
-    linear,
-    matmul,
-    merge_attention,
+    glu_backward,
     rms_norm,
+    rms_norm_backward,
     rope,
+    rope_backward,
 )
 from treadle._quantized import QuantizedKV
 from treadle._weights import Exl3Weight, GgufWeight, QuantizedWeight

@@ -6,40 +6,43 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from treadle import _gradients, _native, _operations
+from treadle import _native
 from treadle._errors import InvalidValueError
 from treadle._frameworks import CPU, CUDA, current_streams
+from treadle._operations import attention, hadamard, products, rowwise
 from treadle._weights import QuantizedWeight
 
 Operation = str | Callable[..., Any]
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    name: getattr(_operations, name)
-    for name in (
-        "attention",
-        "attention_backward",
-        "attention_probs",
-        "merge_attention",
-        "rope",
-        "cache_append",
-        "matmul",
-        "linear",
-        "gated_linear",
-        "hadamard",
-        "hadamard_pair",
-        "hadamard_quantize",
-        "glu",
-        "gated",
-        "rms_norm",
+    function.__name__: function
+    for function in (
+        attention.attention,
+        attention.attention_backward,
+        attention.attention_probs,
+        attention.merge_attention,
+        rowwise.rope,
+        rowwise.cache_append,
+        products.matmul,
+        products.linear,
+        products.gated_linear,
+        hadamard.hadamard,
+        hadamard.hadamard_pair,
+        hadamard.hadamard_quantize,
+        rowwise.glu,
+        rowwise.gated,
+        rowwise.rms_norm,
+        attention.merge_attention_backward,
+        rowwise.rope_backward,
+        rowwise.glu_backward,
+        rowwise.gated_backward,
+        rowwise.rms_norm_backward,
     )
-} | {
-    f"{name}_backward": getattr(_gradients, f"{name}_backward")
-    for name in ("merge_attention", "rope", "glu", "gated", "rms_norm")
 }
 # Quantized weights have kernels of their own.
 OPERATIONS |= {
-    "quantized_linear": _operations.linear,
-    "quantized_gated_linear": _operations.gated_linear,
+    "quantized_linear": products.linear,
+    "quantized_gated_linear": products.gated_linear,
     "dequantize": QuantizedWeight.dequantize,
 }
 

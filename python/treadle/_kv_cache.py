@@ -11,7 +11,8 @@ from typing import Any
 
 from treadle._errors import CacheFullError, DTypeError, InvalidValueError
 from treadle._frameworks import Array, dtype_name, numpy_dtype
-from treadle._operations import attention, cache_append
+from treadle._operations.attention import attention
+from treadle._operations.rowwise import cache_append
 from treadle._quantized import QuantizedKV, map_parts
 
 _GROUP = 32
