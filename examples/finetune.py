@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from cache_quality import read_text
+from evaluation import TEXT, best_device, read_text
 
 import treadle.transformers
 
@@ -74,7 +74,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--text", type=Path, default=Path(__file__).with_name("opticks.txt"))
+    add("--text", type=Path, default=TEXT)
     add("--steps", type=int, default=30)
     add("--tokens", type=int, default=32, help="in each step")
     add("--plot", type=Path, default=Path("finetune.svg"))
@@ -82,8 +82,7 @@ def main() -> int:
     if args.steps < 1 or args.tokens < 2:
         parser.error("--steps must be at least 1, and --tokens at least 2")
 
-    on_gpu = torch.cuda.is_available() and any(d.type == "cuda" for d in treadle.devices())
-    device = "cuda" if on_gpu else "cpu"
+    device = best_device()
 
     def load() -> Any:
         kind = transformers.AutoModelForCausalLM

@@ -1,7 +1,7 @@
 """Pretrained models where they can be downloaded, and tensors captured from them everywhere."""
 
 import copy
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from harness import assert_accurate, each_device, each_dtype, each_kernel
 from real_models import DECODER, ENCODER, GPT2, SENTENCES
 from treadle import reference
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def stock_and_patched(name):
@@ -76,29 +76,36 @@ def test_a_ragged_batch_is_embedded_through_the_packed_path():
         assert options["cu_seqlens_k"].diff().tolist() == real.sum(1).tolist()
 
 
-@pytest.mark.usefixtures("decoder")
-def test_the_example_answers():
-    command = [sys.executable, EXAMPLE, "What is the capital of France?", "--tokens=12"]
-    assert "Paris" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+@pytest.fixture
+def run_example(decoder, monkeypatch, capsys):
+    """Gives what it prints. It runs in this process, which has imported Transformers already."""
+
+    def run(name, *words):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *words])
+        assert not runpy.run_path(str(EXAMPLES / name))["main"]()
+        return capsys.readouterr().out
+
+    return run
 
 
-@pytest.mark.usefixtures("decoder")
-def test_int8_is_faithful_and_rotation_helps_int4():
-    command = [sys.executable, EXAMPLE.with_name("cache_quality.py"), "--tokens=128"]
-    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def test_the_example_answers(run_example):
+    assert "Paris" in run_example("generate.py", "What is the capital of France?", "--tokens=12")
+
+
+def test_int8_is_faithful_and_rotation_helps_int4(run_example):
+    table = run_example("cache_quality.py", "--tokens=128")
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| int")]
     divergence = {(row[0][2:], row[1] == "yes"): float(row[3]) for row in rows}
     assert max(divergence["int8", False], divergence["int8", True]) < 0.002
     assert divergence["int4", True] < divergence["int4", False]
 
 
-@pytest.mark.usefixtures("decoder")
-def test_q8_0_is_faithful_and_q4_0_is_close():
-    command = [sys.executable, EXAMPLE.with_name("perplexity.py"), "--tokens=64"]
-    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def test_quantized_weights_cost_what_their_rounding_does(run_example):
+    """The divergences are those of stock Transformers on weights that the gguf package rounded."""
+    table = run_example("perplexity.py", "--tokens=64")
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| Q")]
-    q8_0, q4_0 = (float(row[2]) for row in rows)
-    assert 0 < q8_0 < 0.01 < q4_0 < 0.5
+    assert [float(row[2]) for row in rows] == pytest.approx([0.0025, 0.472], rel=0.02)
 
 
 # ---- Captured tensors ----------------------------------------------------------------------------
