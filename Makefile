@@ -24,7 +24,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 TEST_BUILD := build/$(if $(NVCC),cuda,cpu)
 RUN_BUILD := $(if $(GPU),$(TEST_BUILD),build/cpu)
 
-CODE = $(shell find include src python tests \
+CODE = $(shell find include src python tests examples \
   -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp')
 
 # $(call configure,folder,whether to build the tests)
@@ -70,7 +70,8 @@ pack: test-build
 	tar -c --exclude=__pycache__ pyproject.toml python/treadle tests/python examples \
 	  $(wildcard *.md docs) | tar -x -C dist
 	cp $(TEST_BUILD)/tests/cpp/treadle_*_tests dist/bin
-	strip dist/bin/* dist/python/treadle/*.so*
+	cp $(TEST_BUILD)/examples/decoder/treadle_decoder* dist/examples/decoder
+	strip dist/bin/* dist/python/treadle/*.so* dist/examples/decoder/treadle_decoder*
 	cp tools/run_packed.sh dist/run
 	cp tools/sanitize.py dist
 	@du -sh dist
