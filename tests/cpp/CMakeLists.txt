@@ -53,28 +53,7 @@ if(TREADLE_WITH_CUDA)
 endif()
 add_test(NAME abi COMMAND treadle_abi_tests)
 
-# The examples of docs/c-api.md, taken from the page itself.
-function(treadle_documented_example language expected_output)
-  set(page ${PROJECT_SOURCE_DIR}/docs/c-api.md)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
-  file(READ ${page} text)
-  string(REGEX MATCH "```${language}\n(#include[^`]*)```" block "${text}")
-  set(source "${CMAKE_MATCH_1}")
-  file(CONFIGURE OUTPUT example.${language} CONTENT "@source@" @ONLY)
-  add_executable(treadle_${language}_example ${CMAKE_CURRENT_BINARY_DIR}/example.${language})
-  target_link_libraries(treadle_${language}_example PRIVATE treadle)
-  set_target_properties(treadle_${language}_example PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  add_test(NAME ${language}_example COMMAND treadle_${language}_example)
-  set_tests_properties(${language}_example PROPERTIES PASS_REGULAR_EXPRESSION "${expected_output}")
-endfunction()
-treadle_documented_example(c "^5 -1 -2 0\n$")
-treadle_documented_example(cpp "^[a-z0-9_]+: 1 2\n$")
-
-# Building the C example also shows that treadle.h is strict C99, and that no struct has padding.
-set_target_properties(treadle_c_example PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
-target_compile_options(treadle_c_example PRIVATE -Wall -Wextra -Wpadded -pedantic -Werror)
-target_compile_options(treadle_cpp_example PRIVATE
-  -Wmissing-field-initializers -Wshadow -Wconversion -pedantic -Werror)
+add_subdirectory(manual)
 
 if(LINUX)
   add_test(NAME linkage COMMAND ${CMAKE_COMMAND}

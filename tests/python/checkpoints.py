@@ -14,6 +14,7 @@ def write_gguf(path, tensors, settings=(), architecture="llama", **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in dict(settings).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+        add[list] = writer.add_array
         add[type(value)](key if key.startswith("tokenizer") else f"{architecture}.{key}", value)
     for name, tensor in tensors.items():
         if isinstance(tensor, treadle.GgufWeight):

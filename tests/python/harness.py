@@ -70,9 +70,9 @@ def padded(array, elements=8):
     return view
 
 
-def manual_examples(name):
-    """The Python examples of a page under docs/."""
-    text = (Path(__file__).parents[2] / "docs" / name).read_text()
+def manual_examples(page):
+    """The Python examples of a page, given by its path or by its name under docs/."""
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
     return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 

@@ -6,7 +6,7 @@ import pytest
 import treadle
 from attention_batches import Batch, check, put
 from attention_harness import check_exactly, inputs, run_each_kernel, tokens
-from harness import each_device, each_distribution, each_dtype, each_half_dtype, manual_examples
+from harness import each_device, each_distribution, each_dtype, each_half_dtype
 
 # Empty, and around one and two tiles of keys.
 LENGTHS = [0, 1, 2, 63, 64, 65, 129, 700]
@@ -180,7 +180,3 @@ def test_results_repeat_bit_for_bit(device):
     first = results_of(device, batch, call)
     for kernel, got in results_of(device, batch, call | {"deterministic": True}).items():
         assert got.tobytes() == first[kernel].tobytes(), kernel
-
-
-def test_the_manuals_examples_run():
-    exec("".join(manual_examples("decoding.md")), {})

@@ -77,6 +77,6 @@ def test_installing_after_another_flash_attn_is_refused(tmp_path):
 
 def test_the_manuals_examples_run_and_transformers_uses_it_as_flash_attention_2():
     pytest.importorskip("transformers")
-    examples = "".join(manual_examples("compat.md"))
+    examples = "".join(manual_examples("from-flash-attn.md"))
     done = python("-c", examples + TRANSFORMERS_PROGRAM)
     assert done.returncode == 0, done.stderr

@@ -15,7 +15,6 @@ from harness import (
     each_device,
     each_dtype,
     each_kernel,
-    manual_examples,
     sample,
 )
 from layouts import transposed
@@ -122,15 +121,6 @@ def test_follows_the_current_stream(device, kernel):
         treadle.gated_linear, x, w_gate, w_up, activation="relu", out=out, kernel=kernel
     )
     assert_follows_the_current_stream(device, call, w_up, out, 64 * 64)
-
-
-def test_the_manual_runs():
-    names = {}
-    for example in manual_examples("matmul.md"):
-        exec(example, names)
-    assert_accurate(
-        names["hidden"], reference.gated_linear(names["x"], *np.split(names["both"], 2))
-    )
 
 
 def ones(*shape, dtype="float32"):

@@ -33,7 +33,6 @@ from harness import (
     each_distribution,
     each_dtype,
     each_kernel,
-    manual_examples,
     misaligned,
     on_gpu,
     padded,
@@ -524,11 +523,3 @@ def test_a_launch_that_starts_early_waits_for_its_input(device, kernel):
             treadle.hadamard(y, scale=-1, out=x, kernel=kernel)
     graph.replay()
     assert_equal(x, original)
-
-
-def test_the_manuals_examples():
-    examples = manual_examples("hadamard.md")
-    assert examples
-    names = {}
-    for example in examples:
-        exec(example, names)

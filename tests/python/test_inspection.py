@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treadle
-from harness import assert_untouched, each_device, manual_examples, sample
+from harness import assert_untouched, each_device, sample
 
 
 @each_device
@@ -75,10 +75,3 @@ def test_an_error_is_treadles_and_pythons_and_names_its_cause(call, kind, messag
     with pytest.raises(kind, match=message) as caught:
         call()
     assert isinstance(caught.value, treadle.Error)
-
-
-def test_the_manuals_examples_run(capsys):
-    exec("".join(manual_examples("python.md")), {})
-    assert "chosen" in capsys.readouterr().out
-    (example,) = manual_examples("attention.md")
-    exec(example, {})

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treadle
-from harness import CPU, CUDA, TorchDevice, assert_accurate, assert_equal, manual_examples, sample
+from harness import CPU, CUDA, TorchDevice, assert_accurate, assert_equal, sample
 from treadle import KVCache, reference
 
 
@@ -108,10 +108,6 @@ def test_sequences_keep_their_tokens_whatever_is_done_to_others(data):
     for name in model:
         cache.free(name)
     assert cache.free_pages == cache.pages == 8
-
-
-def test_the_manuals_examples_run():
-    exec("".join(manual_examples("cache.md")), {})
 
 
 def test_bad_arguments_are_named():

@@ -14,7 +14,6 @@ from harness import (
     assert_equal,
     each_device,
     each_kernel,
-    manual_examples,
     misaligned,
     on_gpu,
     padded,
@@ -254,9 +253,3 @@ def test_follows_the_current_stream(device, rows):
     assert_follows_the_current_stream(
         device, lambda: treadle.linear(x, weight, out=out), x, out, 256
     )
-
-
-def test_the_manual():
-    examples = manual_examples("quantized.md")
-    assert examples
-    exec("\n".join(examples), {})

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import treadle
-from harness import assert_equal, each_dtype, manual_examples
+from harness import assert_equal, each_dtype
 
 torch = pytest.importorskip("torch")
 
@@ -339,9 +339,3 @@ def test_what_autocast_leaves_alone():
         assert treadle.linear(x.data.numpy(), weight.data.numpy()).dtype == "float32"
         (gradient,) = torch.autograd.grad(plain, x, x)
     assert_identical(gradient, treadle.linear(x, weight.T))
-
-
-def test_the_manuals_examples():
-    names = {}
-    for example in manual_examples("training.md"):
-        exec(example, names)
