@@ -10,7 +10,7 @@
 
 #include "cpu/device.h"
 #include "matmul/kernels.h"
-#include "quantized/cuda/few_rows/plan.h"
+#include "quantized/cuda/few_rows/walk.h"
 #include "quantized/cuda/pieces.h"
 
 namespace treadle::quantized {
@@ -111,23 +111,19 @@ TEST(GgufSpans, EveryPlanFitsItsGpu) {
   });
 }
 
-// What `Ring` leaves in a stage, with -1 where nothing is written.
-std::vector<int> copy_tile(const Plan& plan, int tile, int pass, const uint8_t* end) {
+// What a ring leaves in a stage, with -1 where nothing is written.
+std::vector<int> copy_tile(const Plan& plan, const Walk& walk, const uint8_t* end) {
   std::vector<int> stage(plan.stage_bytes - chunk_bytes, -1);
-  for (int thread = 0; thread < 32 * plan.warps; ++thread) {
-    const Copies copies = plan.copies_of(thread, tile, pass);
-    const int bytes = copies.columns > 0 ? copies.bytes : 0;
-    const int written = plan.is_ragged ? copies.bytes + plan.padding_of(pass) : bytes;
-    EXPECT_EQ(lead_of(copies.source), 0);
-    EXPECT_EQ(copies.is_first, thread % (warp_copiers * plan.warps) == 0);
-    for (int at = 0; at < written; at += plan.copy_stride) {
-      for (int i = at; i < at + chunk_bytes; ++i) {
-        const bool is_read = !plan.is_ragged || i < bytes;
-        EXPECT_TRUE(!is_read || copies.source + i < end);
-        EXPECT_EQ(stage.at(copies.target + i), -1);
-        stage.at(copies.target + i) = is_read ? copies.source[i] : 0;
-      }
-    }
+  for (int line = 0; line < tile_lines; ++line) {
+    if (!walk.has(line)) continue;
+    const int lead = lead_of(walk.start_of(line));
+    const uint8_t* const source = walk.start_of(line) - lead;
+    const int read = lead + walk.bytes();
+    const int written = round_up(read + walk.padding(), chunk_bytes);
+    EXPECT_TRUE(plan.is_ragged || (lead == 0 && written == read));
+    EXPECT_LE(source + read, end);
+    EXPECT_LE(written, plan.pitch);
+    for (int i = 0; i < written; ++i) stage.at(line * plan.pitch + i) = i < read ? source[i] : 0;
   }
   return stage;
 }
@@ -157,10 +153,15 @@ TEST(GgufSpans, EveryWarpFindsItsSpans) {
       ASSERT_EQ(refuse(problem, device), nullptr);
 
       const Plan plan(problem, device);
-      const int tile = pick(plan.tiles);
-      for (const int byte : copy_tile(plan, 0, plan.passes, end)) ASSERT_EQ(byte, -1);
-      for (int pass = 0; pass < plan.passes; ++pass) {
-        const std::vector<int> stage = copy_tile(plan, tile, pass, end);
+      const int first_tile = pick(plan.tiles);
+      const int tiles = 1 + pick(plan.tiles - first_tile);
+      Walk walk(plan, first_tile, tiles, 0);
+      for (int step = 0; step < plan.passes * tiles; ++step, walk.advance()) {
+        const int pass = step / tiles;
+        const int tile = first_tile + step % tiles;
+        ASSERT_EQ(walk.stage(), step % plan.stages * plan.stage_bytes);
+        ASSERT_EQ(walk.lap_parity(), step / plan.stages % 2);
+        const std::vector<int> stage = copy_tile(plan, walk, end);
         for (int line = 0; line < tile_lines; ++line) {
           const int column = tile * plan.tile_columns + line % plan.tile_columns;
           if (column >= problem.columns) continue;
@@ -176,6 +177,9 @@ TEST(GgufSpans, EveryWarpFindsItsSpans) {
             }
           }
         }
+      }
+      for (int step = 0; step < plan.stages; ++step, walk.advance()) {
+        for (const int byte : copy_tile(plan, walk, end)) ASSERT_EQ(byte, -1);
       }
     }
   });

@@ -15,42 +15,69 @@
 namespace treadle::quantized::spans {
 
 inline constexpr int run_depth = run_steps * step_depth;
+inline constexpr int span_runs = span_steps / run_steps;
 
-// A lane's four values of each step, as they lie in memory. What x lacks is 0.
+// A lane's values as they lie in memory, loaded 16 bytes at a time. What x lacks is 0.
 template <int groups>
-struct RawInputs {
+class RawInputs {
+ public:
   __device__ __forceinline__ RawInputs(const matmul::Product& product, int first_row, int first) {
     const unsigned lane = cuda::unhoisted_lane();
     const int own_row = first_row + static_cast<int>(lane / cuda::quad_size);
-    const int own_first = first + lane_depth * static_cast<int>(lane % cuda::quad_size);
+    const int place = static_cast<int>(lane % cuda::quad_size);
     const Matrix& x = product.a;
     const auto depth_of = [&](int row) {
       return row < product.rows ? static_cast<int>(product.depth) - first : 0;
     };
     if (groups == 2 && x.dtype == DType::float32) {
-      const float* const own = reinterpret_cast<const float*>(x.data) + own_row * x.row_stride;
+      const float* const own = reinterpret_cast<const float*>(x.data) + own_row * x.row_stride +
+                               first + lane_depth * place;
 #pragma unroll
       for (int step = 0; step < span_steps; ++step) {
         if (step / run_steps * run_depth >= depth_of(own_row)) continue;
-        const uint4 four = *reinterpret_cast<const uint4*>(own + own_first + step * step_depth);
-        words[0][step] = make_uint2(four.x, four.y);
-        words[groups - 1][step] = make_uint2(four.z, four.w);
+        chunks_[step] = *reinterpret_cast<const uint4*>(own + step * step_depth);
       }
       return;
     }
 #pragma unroll
     for (int group = 0; group < groups; ++group) {
       const int row = own_row + group * group_rows;
-      const uint16_t* const own = reinterpret_cast<const uint16_t*>(x.data) + row * x.row_stride;
+      const uint16_t* const own = reinterpret_cast<const uint16_t*>(x.data) + row * x.row_stride +
+                                  first + place % 2 * step_depth + place / 2 * 2 * lane_depth;
 #pragma unroll
-      for (int step = 0; step < span_steps; ++step) {
-        if (step / run_steps * run_depth >= depth_of(row)) continue;
-        words[group][step] = *reinterpret_cast<const uint2*>(own + own_first + step * step_depth);
+      for (int run = 0; run < span_runs; ++run) {
+        if (run * run_depth >= depth_of(row)) continue;
+        chunks_[group * span_runs + run] = *reinterpret_cast<const uint4*>(own + run * run_depth);
       }
     }
   }
 
-  uint2 words[groups][span_steps] = {};
+  // Value i of the lane's four of a step, where x is float32.
+  __device__ __forceinline__ float value(int step, int i) const {
+    const uint4& four = chunks_[step];
+    return __uint_as_float(i == 0 ? four.x : i == 1 ? four.y : i == 2 ? four.z : four.w);
+  }
+
+  // The lane's four values of each step, where x has 16 bits. An even lane has loaded its own and
+  // its neighbour's of a run's first step, and an odd lane those of the second, so the two trade.
+  __device__ __forceinline__ void trade(int group, uint2 (&words)[span_steps]) const {
+    const bool is_odd = cuda::unhoisted_lane() % 2 != 0;
+    const auto traded = [&](uint32_t low, uint32_t high) {
+      const uint32_t taken = __shfl_xor_sync(cuda::all_lanes, is_odd ? low : high, 1);
+      return make_uint2(is_odd ? taken : low, is_odd ? high : taken);
+    };
+#pragma unroll
+    for (int run = 0; run < span_runs; ++run) {
+      const uint4& chunk = chunks_[group * span_runs + run];
+      const uint2 early = traded(chunk.x, chunk.z);
+      const uint2 late = traded(chunk.y, chunk.w);
+      words[run * run_steps] = {early.x, late.x};
+      words[run * run_steps + 1] = {early.y, late.y};
+    }
+  }
+
+ private:
+  uint4 chunks_[groups * span_runs] = {};
 };
 
 template <class To, class From>
@@ -78,7 +105,7 @@ class Inputs {
       convert<cuda::Float16, __half2>(raw);
     } else if (groups == 1 || dtype == DType::bfloat16) {
       convert<cuda::BFloat16, __nv_bfloat162>(raw);
-    } else {
+    } else if constexpr (groups == 2) {
       split(raw);
     }
     if constexpr (Reader::has_offsets) average_runs();
@@ -119,10 +146,12 @@ class Inputs {
   __device__ __forceinline__ void convert(const RawInputs<groups>& raw) {
 #pragma unroll
     for (int group = 0; group < groups; ++group) {
+      uint2 own[span_steps];
+      raw.trade(group, own);
       Pair highest{};
       Pair lowest{};
 #pragma unroll
-      for (const uint2& words : raw.words[group]) {
+      for (const uint2& words : own) {
         highest = __hmax2(__hmax2(highest, as<Pair>(words.x)), as<Pair>(words.y));
         lowest = __hmin2(__hmin2(lowest, as<Pair>(words.x)), as<Pair>(words.y));
       }
@@ -132,8 +161,8 @@ class Inputs {
 #pragma unroll
       for (int step = 0; step < span_steps; ++step) {
         const auto by = static_cast<Element>(scale * (1.0F / Reader::gain(step)));
-        const Pair early = __hmul2_rn(as<Pair>(raw.words[group][step].x), Pair{by, by});
-        const Pair late = __hmul2_rn(as<Pair>(raw.words[group][step].y), Pair{by, by});
+        const Pair early = __hmul2_rn(as<Pair>(own[step].x), Pair{by, by});
+        const Pair late = __hmul2_rn(as<Pair>(own[step].y), Pair{by, by});
         if constexpr (std::is_same_v<Element, cuda::Float16>) {
           steps[group][step][0] = as<uint32_t>(__lows2half2(early, late));
           steps[group][step][1] = as<uint32_t>(__highs2half2(early, late));
@@ -148,15 +177,10 @@ class Inputs {
   }
 
   __device__ __forceinline__ void split(const RawInputs<groups>& raw) {
-    constexpr int last = groups - 1;
-    const auto value = [&](int step, int i) {
-      const uint2& words = raw.words[i / 2 * last][step];
-      return __uint_as_float(i % 2 == 0 ? words.x : words.y);
-    };
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < span_steps * lane_depth; ++i) {
-      largest = fmaxf(largest, fabsf(value(i / lane_depth, i % lane_depth)));
+      largest = fmaxf(largest, fabsf(raw.value(i / lane_depth, i % lane_depth)));
     }
     const float scale = choose_scale<float>(0, largest);
     unscales_ |= unscales_ << 16;
@@ -165,9 +189,9 @@ class Inputs {
 #pragma unroll
       for (int step = 0; step < span_steps; ++step) {
         const float by = scale * (1.0F / Reader::gain(step));
-        const Split pair(value(step, i) * by, value(step, i + 2) * by);
+        const Split pair(raw.value(step, i) * by, raw.value(step, i + 2) * by);
         steps[0][step][i] = pair.leading;
-        steps[last][step][i] = pair.rest;
+        steps[1][step][i] = pair.rest;
       }
     }
   }

@@ -1,8 +1,9 @@
 // Products of a few rows with GGUF weights, which are decoded in registers.
 #include "cuda/context.h"
 #include "cuda/launch.cuh"
+#include "quantized/cuda/few_rows/bulk_ring.cuh"
+#include "quantized/cuda/few_rows/chunk_ring.cuh"
 #include "quantized/cuda/few_rows/inputs.cuh"
-#include "quantized/cuda/few_rows/ring.cuh"
 #include "quantized/cuda/few_rows/totals.cuh"
 #include "quantized/kernels.h"
 
@@ -64,10 +65,8 @@ __device__ __forceinline__ void multiply(float (&sums)[groups][4], const Reader 
 
 constexpr int most_threads = most_warps * cuda::warp_size;
 
-template <class Reader, int groups>
-__global__ void __launch_bounds__(most_threads, 1)
-    few_rows_kernel(const __grid_constant__ Plan plan) {
-#if __CUDA_ARCH__ >= 800
+template <class Reader, int groups, class Ring>
+__device__ __forceinline__ void run_block(const Plan& plan) {
   extern __shared__ __align__(16) uint8_t memory[];
   cuda::allow_next_kernel();
 
@@ -75,44 +74,69 @@ __global__ void __launch_bounds__(most_threads, 1)
   uint32_t block = blockIdx.x;
   const int first_row = static_cast<int>(plan.by_row_blocks.divide(block)) * plan.block_rows;
   const int first_tile = static_cast<int>(block) * plan.block_tiles;
-  const int tiles = min(plan.block_tiles, plan.tiles - first_tile);
-  const auto warp = static_cast<int>(threadIdx.x / cuda::warp_size);
+  const int tiles = cuda::uniform(min(plan.block_tiles, plan.tiles - first_tile));
+  const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::warp_size));
   const int place = cuda::lane_in_quad();
-  const uint32_t ring_address = cuda::shared_address(memory) + plan.ring_offset;
-  Ring<Reader::bytes> ring(plan, ring_address, first_tile, tiles);
-  Totals<groups> totals(plan, cuda::shared_address(memory));
+  const uint32_t first_stage = cuda::shared_address(memory) + plan.ring_offset + chunk_bytes;
+  Totals<groups> totals(plan, cuda::shared_address(memory), warp);
+  Ring ring(plan, Walk(plan, first_tile, tiles, first_stage), warp);
   cuda::wait_for_previous_kernel();
 
 #pragma unroll 1
   for (int pass = 0; pass < plan.passes; ++pass) {
     const RawInputs<groups> raw(plan.product, first_row, (pass * plan.warps + warp) * span_depth);
-    if (pass == 0) ring.fill();
+    if (pass == 0) {
+#pragma unroll 1
+      for (int stage = 0; stage < plan.stages - 1; ++stage) ring.start_tile();
+    }
     const Inputs<Reader, groups> x(raw, plan.product.a.dtype);
     const int line = static_cast<int>(cuda::unhoisted_lane() / cuda::quad_size);
-    const uint32_t own = kept(ring_address + plan.span_offset(warp, line, pass));
+    const uint32_t own = kept(plan.span_offset(warp, line, pass));
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
-      const uint32_t span = own + ring.next();
+      const uint32_t span = own + ring.enter();
       const Reader lines[] = {{shared_at<uint8_t>(span), place},
                               {shared_at<uint8_t>(span + half_lines * plan.pitch), place}};
       float sums[groups][4] = {};
       multiply(sums, lines, x);
+      ring.catch_up();
       totals.gather((tile == 0 ? tiles : tile) - 1);
       totals.put(sums);
+      ring.leave();
     }
   }
   __syncthreads();
   totals.gather(tiles - 1);
   __syncthreads();
   totals.write(first_row, first_tile);
-#endif
+}
+
+template <class Reader, int groups, class Ring>
+__global__ void __launch_bounds__(most_threads, 1)
+    few_rows_kernel(const __grid_constant__ Plan plan) {
+  if constexpr (cuda::compiled_version >= Ring::least_version) {
+    run_block<Reader, groups, Ring>(plan);
+  }
+}
+
+template <class Reader>
+auto kernel_for(int groups, bool has_bulk_copies) {
+  using Chunks = ChunkRing<Reader::bytes>;
+  if (groups == 1) {
+    return has_bulk_copies ? few_rows_kernel<Reader, 1, BulkRing>
+                           : few_rows_kernel<Reader, 1, Chunks>;
+  }
+  return has_bulk_copies ? few_rows_kernel<Reader, 2, BulkRing>
+                         : few_rows_kernel<Reader, 2, Chunks>;
 }
 
 void prepare() {
   const int most_shared_bytes = cuda::shared_bytes_per_sm() - reserved_shared_bytes;
   for_each_reader([&]<class Reader>() {
-    cuda::load_kernel(few_rows_kernel<Reader, 1>, most_shared_bytes);
-    cuda::load_kernel(few_rows_kernel<Reader, 2>, most_shared_bytes);
+    for (const int groups : {1, 2}) {
+      cuda::load_kernel(kernel_for<Reader>(groups, false), most_shared_bytes);
+      cuda::load_kernel(kernel_for<Reader>(groups, true), most_shared_bytes);
+    }
   });
 }
 
@@ -124,8 +148,7 @@ void run(const Problem& problem, const Launch& launch) {
                         .starts_early = true};
   for_each_reader([&]<class Reader>() {
     if (Reader::Block::type != problem.weight.type) return;
-    cuda::launch_kernel(plan.groups == 1 ? few_rows_kernel<Reader, 1> : few_rows_kernel<Reader, 2>,
-                        grid, launch, plan);
+    cuda::launch_kernel(kernel_for<Reader>(plan.groups, plan.has_bulk_copies), grid, launch, plan);
   });
 }
 

@@ -10,6 +10,7 @@ namespace {
 // Every block of rows decodes the weights again. With more, expanding them once is sooner done.
 constexpr int most_row_blocks = 6;
 
+constexpr int warp_threads = 32;
 constexpr int most_total_bytes = 32 << 10;
 constexpr int64_t most_columns = int64_t{1} << 30;
 
@@ -66,10 +67,10 @@ Plan::Plan(const Problem& problem, const Device& device)
     passes = static_cast<int>(ceil_div(problem.depth, warp_limit * span_depth));
     warps = static_cast<int>(ceil_div(problem.depth, int64_t{passes} * span_depth));
     pass_bytes = warps * span_bytes;
-    copy_stride = warps * warp_copiers * chunk_bytes;
-    by_copiers = cuda::Divisor(warps * warp_copiers);
+    last_pass_bytes = used_bytes - (passes - 1) * pass_bytes;
     is_ragged = !is_aligned(problem.weight, chunk_bytes) || problem.depth % span_depth != 0 ||
                 pass_bytes % chunk_bytes != 0 || used_bytes % chunk_bytes != 0;
+    has_bulk_copies = device.code_version >= 90 && !is_ragged;
     for (int resident = most_warps / warps; resident >= 1; --resident) {
       share_out(resident, device);
       if (stages >= (resident == 1 ? 3 : 2)) return;
@@ -83,8 +84,9 @@ void Plan::share_out(int resident, const Device& device) {
   const int waves = ceil_div(tiles, wave * (most_total_bytes / tile_bytes));
   block_tiles = ceil_div(tiles, wave * waves);
   by_block_columns = cuda::Divisor(block_tiles * tile_columns);
+  column_writers = std::max(1, warps * warp_threads / (block_tiles * tile_columns));
 
-  set_bytes = round_up(warps, gathering_lanes) * warp_sums_bytes(groups);
+  set_bytes = round_up(warps, gathered_warps) * tile_bytes;
   totals_offset = 2 * set_bytes;
   ring_offset = totals_offset + block_tiles * tile_bytes;
   pitch = (ceil_div(pass_bytes + (is_ragged ? chunk_bytes : 0), chunk_bytes) | 1) * chunk_bytes;
@@ -111,7 +113,7 @@ const char* refuse(const Problem& problem, const Device& device) {
     return "needs rows of x that are dense and 16-byte aligned";
   }
   if (!is_aligned(problem.weight, shape.alignment)) {
-    return "needs rows of blocks aligned to 4 bytes (16 for Q4_K and Q5_K, 2 for Q6_K)";
+    return "needs rows of blocks aligned to 4 bytes (2 for Q6_K)";
   }
   return nullptr;
 }

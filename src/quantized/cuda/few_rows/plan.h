@@ -17,15 +17,9 @@ inline constexpr int half_lines = tile_lines / 2;
 inline constexpr int group_rows = 8;  // of x, in one instruction
 inline constexpr int group_sums = tile_lines * group_rows;
 inline constexpr int chunk_bytes = 16;
-inline constexpr int warp_copiers = 2;     // the threads that each warp adds to those of a line
-inline constexpr int gathering_lanes = 4;  // that share out the warps' parts of a sum
+inline constexpr int gathered_warps = 4;  // whose sums are read at a time
 inline constexpr int most_stages = 4;
 inline constexpr int reserved_shared_bytes = 1 << 10;  // the system's, for each block
-
-// From one warp's sums to the next warp's. Those of four warps start in different banks.
-TREADLE_HOST_DEVICE constexpr int warp_sums_bytes(int groups) {
-  return groups * (group_sums + 8) * static_cast<int>(sizeof(float));
-}
 
 // Where the sum of a line and a row lies among a tile's: as the tensor cores deal them to lanes.
 TREADLE_HOST_DEVICE constexpr int place_of_sum(int line, int row) {
@@ -39,15 +33,6 @@ TREADLE_HOST_DEVICE int lead_of(const uint8_t* line) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(line) % chunk_bytes);
 }
 
-// What a thread copies of a tile in one pass: chunks of one line, `Plan::copy_stride` apart.
-struct Copies {
-  const uint8_t* source;
-  int target;     // in a stage
-  int bytes;      // from its first chunk to the end of the pass
-  int columns;    // from its line's on, so none if the line does not exist
-  bool is_first;  // of its line's threads
-};
-
 // A block takes some tiles and some rows. In each pass along the depth, each of its warps holds one
 // span of x in registers, and the tiles stream past through a ring of stages.
 struct Plan {
@@ -57,35 +42,15 @@ struct Plan {
   int blocks() const { return ceil_div(tiles, block_tiles) * row_blocks; }
   int shared_bytes() const { return ring_offset + stages * stage_bytes; }
 
-  // Where a pass starts in a line of a tile.
-  TREADLE_HOST_DEVICE const uint8_t* start_of(int tile, int line, int pass) const {
-    return (line < half_lines ? upper : lower) + tile * tile_stride +
-           (line & (half_lines - 1)) * line_stride + pass * pass_bytes;
-  }
-
-  TREADLE_HOST_DEVICE Copies copies_of(int thread, int tile, int pass) const {
-    auto index = static_cast<uint32_t>(thread);
-    const int own = static_cast<int>(by_copiers.divide(index)) * chunk_bytes;
-    const auto line = static_cast<int>(index);
-    const uint8_t* const start = start_of(tile, line, pass);
-    const int column = tile * tile_columns + (line & (tile_columns - 1));
-    const int end = lead_of(start) + std::min(pass_bytes, used_bytes - pass * pass_bytes);
-    return {.source = start - lead_of(start) + own,
-            .target = line * pitch + own,
-            .bytes = pass < passes ? end - own : 0,
-            .columns = static_cast<int>(product.columns) - column,
-            .is_first = own == 0};
-  }
-
-  // The zeros that follow a pass, to complete its last span: x's zeros would not cancel a NaN.
-  TREADLE_HOST_DEVICE int padding_of(int pass) const {
-    return pass == passes - 1 ? last_padding : 0;
+  // Of a line of the first tile.
+  TREADLE_HOST_DEVICE const uint8_t* start_of(int line) const {
+    return (line < half_lines ? upper : lower) + (line & (half_lines - 1)) * line_stride;
   }
 
   // Where in a stage a warp finds its span of a line. One that has none multiplies the first by 0.
   TREADLE_HOST_DEVICE int span_offset(int warp, int line, int pass) const {
     const int own = pass * pass_bytes + warp * span_bytes < used_bytes ? warp : 0;
-    return line * pitch + lead_of(start_of(0, line, pass)) + own * span_bytes;
+    return line * pitch + lead_of(start_of(line) + pass * pass_bytes) + own * span_bytes;
   }
 
   matmul::Product product;  // without b and up
@@ -99,6 +64,7 @@ struct Plan {
   int tiles = 0;
   int block_tiles = 0;
   cuda::Divisor by_block_columns;
+  int column_writers = 0;  // the threads that share out the rows of a column
 
   int groups = 0;  // a float32 x takes two for 8 rows: its leading bits, and the rest
   int block_rows = 0;
@@ -110,19 +76,17 @@ struct Plan {
   int span_bytes = 0;
   int pass_bytes = 0;  // of a line
   int used_bytes = 0;  // of a whole line
+  int last_pass_bytes = 0;
   int last_padding = 0;
   bool is_ragged = false;  // whether a pass may start or end inside a chunk, or end inside a span
-
-  // The threads that copy one line.
-  cuda::Divisor by_copiers;
-  int copy_stride = 0;
+  bool has_bulk_copies = false;
 
   // Shared memory holds two sets of each warp's sums, each tile's totals, and the ring.
   int set_bytes = 0;
   int totals_offset = 0;
   int ring_offset = 0;
   int pitch = 0;  // of a stage's lines: an odd number of chunks, so that eight touch every bank
-  int stage_bytes = 0;  // its lines, and a chunk for its barrier
+  int stage_bytes = 0;  // its lines, and a chunk for its barriers
   int stages = 0;
   int last_stage_offset = 0;
 

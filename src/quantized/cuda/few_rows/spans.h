@@ -46,6 +46,16 @@ TREADLE_HOST_DEVICE Codes codes_in(uint32_t bytes) {
 #endif
 }
 
+// The first two of a word's bytes or the last two, in 16 bits each.
+TREADLE_HOST_DEVICE uint32_t pair_in(uint32_t bytes, int half) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(bytes, 0, 0x4140 + half * 0x0202);
+#else
+  const uint32_t two = bytes >> 16 * half;
+  return (two & 0xff) | (two & 0xff00) << 8;
+#endif
+}
+
 // Moves the `count` bits at `from` of each byte to `to`, and clears the others.
 TREADLE_HOST_DEVICE constexpr uint32_t field(uint32_t bytes, int from, int count, int to = 0) {
   const uint32_t moved = from >= to ? bytes >> (from - to) : bytes << (to - from);
@@ -154,41 +164,37 @@ struct Q5_0 : EightBlocks<gguf::Q5_0, 16> {
 
 // One block, which opens with two factors and 6-bit multiples of both: see `gguf::six_bit_scale`.
 template <class Block>
-class SixBitScales : public Span<Block, 16> {
+class SixBitScales : public Span<Block, 4> {
  public:
-  TREADLE_HOST_DEVICE SixBitScales(const uint8_t* data, int place)
-      : Span<Block, 16>(data, place), header_(this->template read<Header>(0)) {}
+  using Span<Block, 4>::Span;
 
   // The multiples are read as float16 numbers too, which is the cheapest way to a float.
-  TREADLE_HOST_DEVICE float factor() const {
-    return from_float16(header_.factors, 0) * codes_in_one;
-  }
+  TREADLE_HOST_DEVICE float factor() const { return from_float16(word(factors), 0) * codes_in_one; }
   TREADLE_HOST_DEVICE float scale(int step) const {
     const int run = step / run_steps;
-    const Codes four = codes_in(multiples(header_.scales, 0, run >= 4));
+    const Codes four = codes_in(multiples(word(scales), 0, run >= 4));
     return from_float16(run % 2 == 0 ? four.even : four.odd, run / 2 % 2);
   }
   TREADLE_HOST_DEVICE float offset_factor() const {
-    return from_float16(header_.factors, 1) * codes_in_one;
+    return from_float16(word(factors), 1) * codes_in_one;
   }
   TREADLE_HOST_DEVICE uint32_t offsets() const {
-    const Codes four = codes_in(multiples(header_.minima, 4, this->place() >= 2));
-    return (this->place() & 1) == 0 ? (four.even & 0xffff) | four.odd << 16
-                                    : four.even >> 16 | (four.odd & 0xffff0000);
+    const uint32_t four = multiples(word(minima), 4, this->place() >= 2);
+    return pair_in(four, this->place() & 1);
   }
 
  private:
-  struct alignas(16) Header {
-    uint32_t factors, scales, minima, nibbles;
-  };
+  // Read where they are used: one wide load would hold four registers throughout.
+  enum Word : uint8_t { factors, scales, minima, nibbles };
+  TREADLE_HOST_DEVICE uint32_t word(Word which) const {
+    return this->template read<uint32_t>(4 * which);
+  }
 
   // Of the first four runs or the last four, in a byte each.
   TREADLE_HOST_DEVICE uint32_t multiples(uint32_t bytes, int nibble, bool is_late) const {
-    const uint32_t late = field(header_.nibbles, nibble, 4) | field(bytes, 6, 2, 4);
+    const uint32_t late = field(word(nibbles), nibble, 4) | field(bytes, 6, 2, 4);
     return is_late ? late : field(bytes, 0, 6);
   }
-
-  Header header_;
 };
 
 struct Q4_K : SixBitScales<gguf::Q4_K> {

@@ -1,7 +1,7 @@
 // Adds up the warps' sums for each of a block's tiles, always in one order, and writes the results.
 //
-// A barrier stands between `put` and `gather`. There are two sets of sums, so that a warp can put
-// the next tile's while others still gather.
+// A warp gathers a tile's sums once all have put them, and before it puts the next tile's. There
+// are two sets of sums, so that it can do so while others still gather.
 #pragma once
 
 #include "cuda/convert.cuh"
@@ -15,13 +15,11 @@ template <int groups>
 class Totals {
  public:
   // Clears the totals, and the sums that are gathered for warps that do not exist.
-  __device__ __forceinline__ Totals(const Plan& plan, uint32_t address)
-      : plan_(plan), address_(address) {
-    const unsigned warp = threadIdx.x / cuda::warp_size;
-    const unsigned lane = threadIdx.x % cuda::warp_size;
-    own_sums_ = address + warp * slot_bytes + lane * chunk_bytes;
-    own_part_ = kept(address + lane / slice_lanes * slot_bytes + warp * slice_bytes +
-                     lane % slice_lanes * sizeof(Part));
+  __device__ __forceinline__ Totals(const Plan& plan, uint32_t address, int warp)
+      : plan_(plan),
+        address_(address),
+        own_sums_(address + warp * tile_bytes),
+        next_slice_(warp + slices) {
 #pragma unroll 1
     for (unsigned at = threadIdx.x * chunk_bytes; at < plan.ring_offset;
          at += blockDim.x * chunk_bytes) {
@@ -33,20 +31,17 @@ class Totals {
     set_ = plan_.set_bytes - set_;
 #pragma unroll
     for (int group = 0; group < groups; ++group) {
-      shared_at<float4>(own_sums_ + set_)[group * cuda::warp_size] = {
+      shared_at<float4>(own_sums_ + set_)[group * cuda::warp_size + cuda::unhoisted_lane()] = {
           sums[group][0], sums[group][1], sums[group][2], sums[group][3]};
     }
   }
 
-  // Adds the sums that were put last, or at first zeros, to their tile's totals.
-  __device__ __forceinline__ void gather(int tile) const {
-    gather_slice(own_part_, tile);
-    if (plan_.warps == most_warps) return;
-    const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::warp_size));
+  // Adds the sums that were put last to their tile's totals, or the first time does nothing. The
+  // slices of all tiles are dealt to the warps in turn.
+  __device__ __forceinline__ void gather(int tile) {
 #pragma unroll 1
-    for (int ahead = plan_.warps; warp + ahead < most_warps; ahead += plan_.warps) {
-      gather_slice(own_part_ + ahead * slice_bytes, tile);
-    }
+    for (; next_slice_ < slices; next_slice_ += plan_.warps) gather_slice(tile, next_slice_);
+    next_slice_ -= slices;
   }
 
   __device__ __forceinline__ void write(int first_row, int first_tile) const {
@@ -55,60 +50,42 @@ class Totals {
     const unsigned rows = min(plan_.block_rows, static_cast<int>(product.rows) - first_row);
     const unsigned columns = plan_.block_tiles * plan_.tile_columns;
 #pragma unroll 1
-    for (unsigned own = threadIdx.x; own < rows * columns; own += blockDim.x) {
+    for (unsigned own = threadIdx.x; own < plan_.column_writers * columns; own += blockDim.x) {
       unsigned row = own;
       const unsigned column = plan_.by_block_columns.divide(row);
       if (first_column + column >= product.columns) continue;
       const unsigned tile = product.is_gated ? column / half_lines : column / tile_lines;
       const unsigned line = column & (plan_.tile_columns - 1);
-      float sum[] = {total_of(tile, line, row)};
-      if (!product.epilogue.is_plain()) {
-        const float up[] = {total_of(tile, line | half_lines, row)};
-        matmul::finish_run(product, first_row + row, first_column + column, sum, up);
+#pragma unroll 1
+      for (; row < rows; row += plan_.column_writers) {
+        float sum[] = {total_of(tile, line, row)};
+        if (!product.epilogue.is_plain()) {
+          const float up[] = {total_of(tile, line | half_lines, row)};
+          matmul::finish_run(product, first_row + row, first_column + column, sum, up);
+        }
+        cuda::write_floats<1>(product.out.dtype, product.out.data,
+                              product.out.offset(first_row + row, first_column + column), sum);
       }
-      cuda::write_floats<1>(product.out.dtype, product.out.data,
-                            product.out.offset(first_row + row, first_column + column), sum);
     }
   }
 
  private:
   static constexpr int tile_sums = groups * group_sums;
   static constexpr int tile_bytes = tile_sums * sizeof(float);
+  static constexpr int slice_bytes = cuda::warp_size * sizeof(float2);
+  static constexpr int slices = tile_bytes / slice_bytes;
 
-  static constexpr int slot_bytes = warp_sums_bytes(groups);
-
-  // A warp gathers a slice of the tile, so that none reaches the next barrier late.
-  static constexpr int slice_bytes = tile_bytes / most_warps;
-  static constexpr int slice_lanes = cuda::warp_size / gathering_lanes;
-  struct alignas(groups * sizeof(float)) Part {
-    float values[groups];
-  };
-
-  __device__ __forceinline__ void gather_slice(uint32_t own, int tile) const {
-    const bool keeps_total = threadIdx.x % cuda::warp_size < slice_lanes;
-    Part* const total = shared_at<Part>(own + plan_.totals_offset + tile * tile_bytes);
-    Part parts[most_warps / gathering_lanes + 1] = {};
+  __device__ __forceinline__ void gather_slice(int tile, int slice) const {
+    const uint32_t own = address_ + slice * slice_bytes + cuda::unhoisted_lane() * sizeof(float2);
+    float2& total = *shared_at<float2>(own + plan_.totals_offset + tile * tile_bytes);
+    float2 sum = total;
 #pragma unroll
-    for (int i = 0; i < most_warps / gathering_lanes; ++i) {
-      const int first = i * gathering_lanes;
-      if (i == 0 || first < plan_.warps)
-        parts[i + 1] = *shared_at<Part>(own + set_ + first * slot_bytes);
+    for (int warp = 0; warp < most_warps; ++warp) {
+      if (warp > 0 && warp % gathered_warps == 0 && warp >= plan_.warps) break;
+      const float2 part = *shared_at<float2>(own + set_ + warp * tile_bytes);
+      sum = {sum.x + part.x, sum.y + part.y};
     }
-    if (keeps_total) parts[0] = *total;
-    Part sum;
-#pragma unroll
-    for (int i = 0; i < groups; ++i) {
-      float value = parts[0].values[i];
-#pragma unroll
-      for (int part = 1; part <= most_warps / gathering_lanes; ++part)
-        value += parts[part].values[i];
-#pragma unroll
-      for (int bit = slice_lanes; bit < cuda::warp_size; bit *= 2) {
-        value += __shfl_xor_sync(cuda::all_lanes, value, bit);
-      }
-      sum.values[i] = value;
-    }
-    if (keeps_total) *total = sum;
+    total = sum;
   }
 
   __device__ __forceinline__ float total_of(unsigned tile, unsigned line, unsigned row) const {
@@ -121,8 +98,9 @@ class Totals {
   const Plan& plan_;
   uint32_t address_;
   uint32_t own_sums_;
-  uint32_t own_part_;
-  int set_ = 0;  // of the sums that were put last
+  int next_slice_;  // that this warp gathers, counted from the first of the tile to be gathered
+                    // next
+  int set_ = 0;     // of the sums that were put last
 };
 
 }  // namespace treadle::quantized::spans
