@@ -183,8 +183,8 @@ def hadamard_calls() -> Iterator[Call]:
 
 
 def quantized_calls() -> Iterator[Call]:
-    """Each kind of weight, at sizes that leave ragged tiles and long sums."""
-    sizes = (1, 40, 4352), (7, 136, 768), (16, 264, 512), (29, 72, 1024), (150, 136, 512)
+    """Each kind of weight, at sizes that leave ragged tiles, and sums that outlast a ring."""
+    sizes = (1, 40, 4352), (7, 136, 768), (16, 24, 24576), (29, 72, 1024), (150, 136, 512)
     makers: list[Callable[[int, int], Any]] = [
         *(partial(random_gguf, RANDOM, kind) for kind in treadle.GgufWeight.TYPES),
         partial(random_exl3, RANDOM, bits=4),
