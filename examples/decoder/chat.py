@@ -13,7 +13,8 @@ import transformers
 def folder_of(model: str) -> str:
     if Path(model).is_dir():
         return model
-    return huggingface_hub.snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    files = ["*.json", "*.jinja", "tokenizer.model", "model*.safetensors"]
+    return huggingface_hub.snapshot_download(model, allow_patterns=files)
 
 
 def main() -> int:

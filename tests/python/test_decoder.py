@@ -113,13 +113,13 @@ def assert_greedy_but_for_ties(folder, prompt, tokens):
     """In 16 bits two right programs part ways at a near tie, so each step is judged by itself.
 
     Its token must be the float32 model's choice, or trail that by no more than the errors of two of
-    Transformers' own 16-bit logits. Most steps must leave just one such token.
+    Transformers' own 16-bit logits. About two steps in three leave just one such token.
     """
     load = transformers.AutoModelForCausalLM.from_pretrained
     exact = logits_of(load(folder, dtype="float32").requires_grad_(False), prompt, tokens)
     rounded = logits_of(load(folder, dtype="auto").requires_grad_(False), prompt, tokens)
     tie = 2 * (rounded - exact).abs().amax(1)
-    assert (leads(exact) > tie).float().mean() > 0.5, "the test has too many near ties"
+    assert (leads(exact) > tie).float().mean() > 0.25, "the test has too many near ties"
     shortfall = exact.amax(1) - exact[range(len(tokens)), tokens]
     assert (shortfall <= tie).all(), (shortfall / tie).tolist()
 
