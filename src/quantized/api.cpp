@@ -68,8 +68,12 @@ void run_each(const Kernel<Problem>& kernel, const Problem& problem, const Launc
 Problem problem_of(const Tensor& x, const Weight& weight, const char* name, const Tensor& out,
                    int32_t precision) {
   require(x.rank >= 1, "x has shape ", x.sizes(), ", but must be [..., K]");
-  require(x.sizes().back() == weight.depth, name, " has ", weight.depth,
-          " input features, but x has ", x.sizes().back());
+  const int64_t depth = x.sizes().back();
+  const bool may_be_padded = weight.format == Format::exl3 && depth < weight.depth &&
+                             depth > weight.depth - exl3::rotation &&
+                             weight.depth == weight.padded_depth();
+  require(depth == weight.depth, name, " has ", weight.depth, " input features, but x has ", depth,
+          may_be_padded ? "; a padded EXL3 weight must be given its shape before padding" : "");
   require_float(x);
   if (out.dtype != x.dtype && out.dtype != DType::float32) {
     fail(TREADLE_INVALID_DTYPE, "out is ", out.dtype, ", but must be ", x.dtype,

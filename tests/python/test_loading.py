@@ -78,6 +78,13 @@ def test_a_split_gguf_file_is_read_from_all_its_parts(tmp_path):
         np.testing.assert_array_equal(checkpoint.tensor(name), tensor)
 
 
+def test_the_parts_of_a_gguf_file_must_hold_each_tensor_once(tmp_path):
+    for number in "12":
+        path = write_gguf(tmp_path / f"m-0000{number}-of-00002.gguf", {"a": sample((2, 8))})
+    with pytest.raises(ValueError, match=r"2-of-00002\.gguf: a is in an earlier file too"):
+        open_checkpoint(path)
+
+
 def replace_bytes(path, old, new):
     assert path.read_bytes().count(old) == 1
     path.write_bytes(path.read_bytes().replace(old, new))
@@ -116,6 +123,7 @@ def test_an_exl3_layer_takes_its_codebook_from_the_file(tmp_path, rng, bits, cod
     layer = load_layer(tmp_path, "m.a")
     assert (layer.weight.bits, layer.weight.codebook) == (bits, codebook)
     assert_is_layer(layer, dense(weight), bias)
+    assert_is_layer(load_layer(tmp_path, "m.a.weight"), dense(weight), bias)
 
 
 @each_device

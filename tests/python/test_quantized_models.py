@@ -100,6 +100,23 @@ def test_each_layer_that_is_not_kept_is_converted_from_its_own_weight(pattern):
         assert model.get_submodule(name).weight.blocks.equal(expected)
 
 
+@pytest.mark.parametrize("kept", ["lm_head", "model.embed_tokens"])
+def test_a_tied_weight_is_kept_by_either_of_its_names(kept):
+    model = build("llama", **WIDE, tie_word_embeddings=True)
+    integration.patch(model, quantize="Q8_0", keep=[kept])
+    assert len(formats(model)) == 14
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.filterwarnings("error:patch")
+def test_a_layer_is_converted_only_once():
+    model = integration.patch(build("llama", **WIDE), quantize="Q8_0")
+    integration.patch(model, quantize="Q8_0")
+    with pytest.warns(UserWarning, match="another quantized type already: .*q_proj and 13 more"):
+        integration.patch(model, quantize="Q4_0")
+    assert set(formats(model).values()) == {"Q8_0"}
+
+
 @pytest.mark.parametrize("architecture", ["llama", "phi3"])
 def test_mlps_are_one_gated_linear(calls, architecture):
     integration.patch(build(architecture, **WIDE), quantize="Q4_0")(tokens((1, 3)))
@@ -133,6 +150,8 @@ def test_a_state_dict_replaces_the_blocks(tmp_path, assign):
     assert_same(other(tokens((1, 4))).logits, stock(tokens((1, 4))).logits)
     with pytest.raises(treadle.UnsupportedError, match="the model has quantized layers"):
         model.save_pretrained(tmp_path)
+    with pytest.raises(treadle.UnsupportedError, match="resize it before it is quantized"):
+        model.resize_token_embeddings(128)
 
 
 @each_device
@@ -149,7 +168,7 @@ def test_gradients_pass_through_quantized_layers(device):
 def test_layers_that_are_left_are_named_with_the_reason():
     model = build("llama")
     model.lm_head.__class__ = type("Adapted", (torch.nn.Linear,), {})
-    with pytest.warns(UserWarning, match="not quantized") as caught:
+    with pytest.warns(UserWarning, match="not converted") as caught:
         integration.patch(model, quantize="Q8_0")
     assert [str(warning.message).partition(", as ")[2] for warning in caught] == [
         "their rows are not whole blocks of 32: model.layers.0.mlp.down_proj and 1 more",
@@ -354,5 +373,10 @@ def test_a_folder_that_is_not_exl3_is_refused(tmp_path):
     config.unlink()
     with pytest.raises(ValueError, match=r"must be a folder that holds config\.json"):
         integration.load(tmp_path)
-    with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
+
+
+def test_a_models_dtype_may_be_given_by_name(tmp_path):
+    write_exl3_model(tmp_path, "llama")
+    assert integration.load(tmp_path, dtype="float16").dtype == torch.float16
+    with pytest.raises(TypeError, match="dtype is int8, but must be one of float16, bfloat16"):
         integration.load(tmp_path, dtype=torch.int8)

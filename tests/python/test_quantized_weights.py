@@ -320,6 +320,12 @@ def test_bad_calls(device):
     assert_untouched(other)
 
 
+def test_a_padded_weight_that_lacks_its_shape_says_so():
+    message = "weight has 128 input features, but x has 100; a padded EXL3 weight must be given its"
+    x = sample((1, 100))
+    assert_refused(ValueError, f"{message} shape before padding", treadle.linear, x, exl3())
+
+
 def test_an_output_must_not_overlap_a_weight():
     x, weight = sample((1, 128), "float16"), exl3(svh=SVH.copy())
     blocks = GgufWeight(np.zeros((256, 136), np.uint8), "Q8_0")

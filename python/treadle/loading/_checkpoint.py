@@ -77,6 +77,12 @@ def import_extra(package: str, path: Path) -> Any:
         ) from error
 
 
+def check_new(path: Path, names: Collection[str], earlier: Collection[str]) -> None:
+    """For one of the files of a checkpoint that has several."""
+    if repeated := set(names).intersection(earlier):
+        raise InvalidValueError(f"{path}: {min(repeated)} is in an earlier file too")
+
+
 def check_within_file(path: Path, name: str, end: int) -> None:
     if end > (size := path.stat().st_size):
         raise InvalidValueError(

@@ -11,7 +11,13 @@ import numpy as np
 from treadle._errors import Error, InvalidValueError, UnsupportedError
 from treadle._frameworks import Array, numpy_dtype
 from treadle._weights import GgufWeight
-from treadle.loading._checkpoint import Checkpoint, Weight, check_within_file, import_extra
+from treadle.loading._checkpoint import (
+    Checkpoint,
+    Weight,
+    check_new,
+    check_within_file,
+    import_extra,
+)
 
 
 class GgufCheckpoint(Checkpoint):
@@ -19,9 +25,13 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, path: str | os.PathLike[str], *, device: object = None) -> None:
         path = Path(path)
-        readers = [_open(part) for part in _parts(path)]
-        self._fields = readers[0].fields
-        self._tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+        readers = {part: _open(part) for part in _parts(path)}
+        self._fields = next(iter(readers.values())).fields
+        self._tensors: dict[str, Any] = {}
+        for part, reader in readers.items():
+            tensors = {tensor.name: tensor for tensor in reader.tensors}
+            check_new(part, tensors, self._tensors)
+            self._tensors |= tensors
         super().__init__(path, device, self._tensors.keys())
 
     def metadata(self, key: str, default: Any = None) -> Any:

@@ -9,7 +9,13 @@ from typing import Any
 from treadle._errors import InvalidValueError, UnsupportedError
 from treadle._frameworks import Array, dtype_name, numpy_dtype
 from treadle._weights import Exl3Weight
-from treadle.loading._checkpoint import Checkpoint, Layer, check_within_file, import_extra
+from treadle.loading._checkpoint import (
+    Checkpoint,
+    Layer,
+    check_new,
+    check_within_file,
+    import_extra,
+)
 
 _CODEBOOKS = ("mcg", "mul1")  # a layer with neither tensor has the codebook "3inst"
 _EXL3_SUFFIXES = {"trellis", "suh", "svh", "su", "sv", "bias", *_CODEBOOKS}
@@ -24,8 +30,7 @@ class SafetensorsCheckpoint(Checkpoint):
         self._files: dict[str, Any] = {}
         for part in _parts(path):
             file = _open(part, "numpy" if device is None else "pt")
-            if repeated := self._files.keys() & file.keys():
-                raise InvalidValueError(f"{part}: {min(repeated)} is in an earlier file too")
+            check_new(part, file.keys(), self._files)
             self._files |= dict.fromkeys(file.keys(), file)
         super().__init__(path, device, self._files.keys())
 
@@ -37,6 +42,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return super().has_layer(name) or self._is_exl3(name)
 
     def layer(self, name: str, shape: tuple[int, int] | None = None) -> Layer:
+        name = name.removesuffix(".weight")
         if not self._is_exl3(name):
             return super().layer(name, shape)
         suffixes = self._suffixes[name]
@@ -108,7 +114,9 @@ def _parts(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     if not (parts := sorted(path.glob("*.safetensors"))):
-        raise InvalidValueError(f"{path}: the folder holds no .safetensors file")
+        raise InvalidValueError(
+            f"{path}: the folder holds no .safetensors file, and a GGUF file needs its own path"
+        )
     return parts
 
 

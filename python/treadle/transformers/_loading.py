@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from treadle._errors import DTypeError, InvalidValueError, UnsupportedError
+from treadle._frameworks import dtype_name
 from treadle.loading import GgufCheckpoint, SafetensorsCheckpoint, open_checkpoint
 from treadle.transformers._gguf_models import GgufModel
 from treadle.transformers._quantized_layers import StoredWeight, guard_methods, install
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_DTYPES = ("float16", "bfloat16", "float32")
 _RECOMPUTED = ("rotary_emb.inv_freq",)  # older checkpoints hold it, though it follows from settings
 
 
@@ -38,14 +39,14 @@ class FolderModel:
             model.generation_config = GenerationConfig.from_pretrained(self._folder)
 
 
-def load_model(path: Path, dtype: torch.dtype | None, device: Any) -> PreTrainedModel:
-    if dtype not in (None, *_DTYPES):
-        raise DTypeError(f"load: dtype is {dtype!r}, but must be one of {_DTYPES}")
+def load_model(path: Path, dtype: object, device: Any) -> PreTrainedModel:
     checkpoint: Any = open_checkpoint(path, device=torch.device(device))
     is_gguf = isinstance(checkpoint, GgufCheckpoint)
     source = GgufModel(checkpoint) if is_gguf else FolderModel(checkpoint)
-    dtype = dtype or source.config.dtype or torch.bfloat16
-    model = _without_weights(source.config, dtype, device)
+    kind = dtype_name((source.config.dtype or "bfloat16") if dtype is None else dtype)
+    if kind not in _DTYPES:
+        raise DTypeError(f"load: dtype is {kind}, but must be one of {', '.join(_DTYPES)}")
+    model = _without_weights(source.config, getattr(torch, kind), device)
 
     filled: dict[Tensor, Any] = {}  # by the parameter without values that each stands in for
     for name, module in list(model.named_modules()):

@@ -108,10 +108,17 @@ def guard_methods(model: nn.Module) -> None:
     """Replaces those that take every weight for a tensor, if the model has a quantized one."""
     if any(isinstance(module, StoredWeight) for module in model.modules()):
         model.tie_weights, model.save_pretrained = _stay_tied, _refuse_saving
+        model.resize_token_embeddings = _refuse_resizing
 
 
 def _stay_tied(*arguments: object, **options: object) -> None:
     """Tied layers share their `StoredWeight` already."""
+
+
+def _refuse_resizing(*arguments: object, **options: object) -> NoReturn:
+    raise UnsupportedError(
+        "resize_token_embeddings: the model has quantized layers; resize it before it is quantized"
+    )
 
 
 def _refuse_saving(*arguments: object, **options: object) -> NoReturn:

@@ -11,12 +11,18 @@ from transformers import PreTrainedModel, pytorch_utils
 from treadle import GgufWeight
 from treadle._errors import InvalidValueError
 from treadle.transformers import _linear
-from treadle.transformers._quantized_layers import StoredWeight, guard_methods, install
+from treadle.transformers._quantized_layers import (
+    QuantizedLinear,
+    StoredWeight,
+    guard_methods,
+    install,
+)
 
 _BLOCK = 32  # weights that share a scale
 _WEIGHTS_AT_ONCE = 1 << 22  # which bounds the float32 copies
 _OUTPUT_TYPE = "Q8_0"  # errors in the output layer reach the logits undamped
 _PLAIN = (nn.Linear, pytorch_utils.Conv1D, _linear.Linear, _linear.Conv1D)
+_LINEAR = (*_PLAIN, QuantizedLinear)
 
 
 def _divided(blocks: Tensor, scales: Tensor) -> Tensor:
@@ -59,6 +65,8 @@ def _matrix(layer: nn.Module) -> Tensor:
 
 
 def _why_left(layer: nn.Module) -> str | None:
+    if isinstance(layer, QuantizedLinear):
+        return "they hold another quantized type already"
     if type(layer) not in _PLAIN or not _linear.is_plain(layer.weight) or "forward" in vars(layer):
         return "they are not plain linear layers"
     if layer.weight.is_meta:
@@ -81,25 +89,28 @@ def choose_types(model: PreTrainedModel, type: str, keep: Sequence[str]) -> dict
     """The layers to convert, each with its type. Raises and warns before anything is changed."""
     if not isinstance(type, str) or type not in _TYPES:
         raise InvalidValueError(f"patch: quantize is {type!r}, but must be {' or '.join(_TYPES)}")
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, _PLAIN)}
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, _LINEAR)}
     for pattern in [keep] if isinstance(keep, str) else keep:
         named = [m for name, m in model.named_modules() if fnmatchcase(name, pattern)]
         if not named:
             raise InvalidValueError(f"patch: keep has {pattern!r}, which names no layer")
-        kept = {inner for module in named for inner in module.modules()}
-        layers = {name: m for name, m in layers.items() if m not in kept}
+        kept = {id(part) for module in named for part in (*module.modules(), *module.parameters())}
+        layers = {name: m for name, m in layers.items() if kept.isdisjoint((id(m), id(m.weight)))}
 
     types, output = {}, model.get_output_embeddings()
     left: dict[str, list[str]] = {}
     for name, layer in layers.items():
+        wanted = _OUTPUT_TYPE if layer is output else type
+        if isinstance(layer, QuantizedLinear) and layer.weight.format == wanted:
+            continue
         if reason := _why_left(layer):
             left.setdefault(reason, []).append(name)
         else:
-            types[layer] = _OUTPUT_TYPE if layer is output else type
-            _check_range(name, layer.weight, types[layer])
+            _check_range(name, layer.weight, wanted)
+            types[layer] = wanted
     for reason, names in left.items():
         which = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
-        warnings.warn(f"patch: some layers are not quantized, as {reason}: {which}", stacklevel=3)
+        warnings.warn(f"patch: some layers are not converted, as {reason}: {which}", stacklevel=3)
     return types
 
 
