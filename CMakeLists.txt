@@ -59,8 +59,7 @@ if(LINUX)
   target_link_options(treadle PRIVATE
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/abi/exports.map LINKER:--no-undefined)
 endif()
-# A wheel cannot hold links, and its private copy must not be mistaken for the system's.
-if(NOT SKBUILD)
+if(NOT SKBUILD)  # a wheel cannot hold links
   set_target_properties(treadle PROPERTIES
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 endif()

@@ -14,6 +14,9 @@ set_target_properties(treadle_native PROPERTIES
   INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
 
 if(SKBUILD)
+  if(LINUX)  # RPATH, unlike RUNPATH, wins over another Treadle on LD_LIBRARY_PATH
+    target_link_options(treadle_native PRIVATE LINKER:--disable-new-dtags)
+  endif()
   install(TARGETS treadle treadle_native LIBRARY DESTINATION treadle COMPONENT python)
 else()
   # Completes the package in the checkout, from whichever build folder was built last.
