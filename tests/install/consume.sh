@@ -10,6 +10,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 cmake=${CMAKE:-cmake}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+unset CFLAGS CXXFLAGS CMAKE_EXPORT_COMPILE_COMMANDS  # which would pass for Treadle's doing
 
 install_and_move() {
   "$cmake" --install "$1" --prefix "$scratch/first" >/dev/null

@@ -5,6 +5,6 @@
 #error "Treadle's private headers are on the include path"
 #endif
 
-#if defined(TREADLE_BUILDING) || defined(_OPENMP) || defined(__OPTIMIZE__)
+#if defined(TREADLE_BUILDING) || defined(_OPENMP) || (defined(__OPTIMIZE__) && !defined(NDEBUG))
 #error "Treadle's own compiler options have reached its user"
 #endif
