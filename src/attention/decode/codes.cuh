@@ -13,6 +13,7 @@
 #include "attention/decode/plan.h"
 #include "core/butterfly.h"
 #include "cuda/mma.cuh"
+#include "cuda/streaming.cuh"
 
 namespace treadle::attention::decode {
 
@@ -175,14 +176,10 @@ class CodedTile {
   unsigned lane_;
 };
 
-// ptxas can encode an illegal instruction for a copy with a cache hint, so only the machine code
-// that has been run has one.
-constexpr auto streaming = cuda::compiled_version == 90 ? cuda::Read::once : cuda::Read::again;
-
 // The main loop is compiled for encodings that keys and values often share, without options, and
 // once more for any pair and any options. `with` calls `visit.template operator()<encoding>()` for
 // one side.
-template <Encoding known, cuda::Read reading = streaming>
+template <Encoding known, cuda::Read reading = cuda::streaming>
 struct Both {
   template <class Visitor>
   __device__ __forceinline__ static void with(const Side& /*side*/, const Visitor& visit) {

@@ -7,6 +7,7 @@
 #include "cuda/fragment.cuh"
 #include "cuda/instructions.cuh"
 #include "cuda/pack.cuh"
+#include "cuda/streaming.cuh"
 #include "quantized/trellis/plan.h"
 #include "quantized/trellis/rotate.cuh"
 #include "quantized/trellis/terms.cuh"
@@ -58,7 +59,7 @@ class Ring {
   __device__ __forceinline__ void start(int stage, bool absent) {
 #pragma unroll
     for (int chunk = 0; chunk < pitch / chunk_bytes; chunk += tile_lanes) {
-      cuda::start_chunk_copy<cuda::Read::once>(
+      cuda::start_chunk_copy<cuda::streaming>(
           target_ + stage * stage_tiles * pitch + chunk * chunk_bytes,
           source_ + chunk * chunk_bytes, absent | (chunk >= chunks_left_));
     }

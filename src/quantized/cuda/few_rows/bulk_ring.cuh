@@ -19,7 +19,7 @@ class BulkRing {
     if (threadIdx.x < plan.stages) {
       Barriers& barriers = barriers_of(walk.stage() + threadIdx.x * plan.stage_bytes);
       barriers.filled.init(tile_lines);
-      barriers.left.init(plan.warps);
+      barriers.left.init(blockDim.x);
       cuda::sm90::publish_barriers();
     }
     __syncthreads();
@@ -46,15 +46,12 @@ class BulkRing {
     start_tile();
   }
 
-  __device__ __forceinline__ void leave() const {
-    __syncwarp();
-    barriers_of(walk_.stage()).left.arrive_as_warp();
-  }
+  __device__ __forceinline__ void leave() const { barriers_of(walk_.stage()).left.arrive(); }
 
  private:
   struct Barriers {
     cuda::sm90::Barrier filled;  // each line arrives, even with no bytes
-    cuda::sm90::Barrier left;    // each warp arrives
+    cuda::sm90::Barrier left;    // each thread arrives, as racecheck requires
   };
   static_assert(sizeof(Barriers) == chunk_bytes);
 

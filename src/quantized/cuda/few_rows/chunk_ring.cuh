@@ -1,5 +1,7 @@
 // The ring of weights for any GPU from Ampere on and any alignment: a warp copies a line a chunk to
 // a lane, and the block meets once for each tile. Its verbs are those of `BulkRing`.
+//
+// The copies have no cache hint, with which ptxas 13 encodes them wrongly (docs/hopper.md).
 #pragma once
 
 #include "quantized/cuda/few_rows/kept.cuh"
@@ -7,18 +9,11 @@
 
 namespace treadle::quantized::spans {
 
-// The same address. ptxas 13 would fold a uniform term of it into a copy that has a cache hint, and
-// then encodes an illegal instruction. It must not be able to tell that the mask changes nothing.
-__device__ __forceinline__ uint32_t unfolded(uint32_t chunk) {
-  return chunk & ~uint32_t{chunk_bytes - 1};
-}
-
 // Starts to copy the first `bytes` of an aligned chunk, and to fill the rest with zeros.
 __device__ __forceinline__ void start_partial_copy(uint32_t target, const void* source, int bytes) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
-      "l"(source), "r"(bytes), "l"(cuda::policy_of_once())
-      : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
 }
 
 template <int span_bytes>
@@ -62,7 +57,7 @@ class ChunkRing {
     if (!walk_.has(line)) return;
     const uint8_t* const start = walk_.start_of(line);
     const int own = static_cast<int>(cuda::unhoisted_lane()) * chunk_bytes;
-    const uint32_t target = unfolded(walk_.stage() + line * plan_.pitch + own);
+    const uint32_t target = walk_.stage() + line * plan_.pitch + own;
     if (plan_.is_ragged) {
       const int lead = lead_of(start);
       const int end = lead + walk_.bytes();
@@ -76,7 +71,7 @@ class ChunkRing {
 #pragma unroll
       for (int at = 0; at < most_warps * span_bytes; at += stride) {
         if (at >= walk_.bytes() - own) continue;
-        cuda::start_chunk_copy<cuda::Read::once>(target + at, start + own + at, false);
+        cuda::start_chunk_copy(target + at, start + own + at, false);
       }
     }
   }
