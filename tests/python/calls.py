@@ -7,6 +7,9 @@ import pytest
 import treadle
 from harness import assert_equal, assert_untouched
 
+# What every operation says of values that are int32.
+INTEGER = "is int32, but must be float16, bfloat16 or float32"
+
 
 def was_served(operation, *arguments, out, kernel, **options):
     """Calls a kernel by name. False if it declines, which must leave `out` unwritten."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import treadle
+from harness import ones
 
 POWERS = [2**power for power in range(16)]
 FAMILIES = [order * power for order in (12, 20, 28) for power in POWERS if order * power <= 32768]
@@ -62,7 +63,3 @@ def skip_without_room(device, kernel):
 
 def then_zeros(first, length):
     return np.r_[first, np.zeros(length - 1)]
-
-
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)

@@ -54,6 +54,10 @@ def sample(shape, dtype="float32", distribution="gaussian", *, seed=0):
     return values.astype(dtype)
 
 
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
 def misaligned(array, elements=1):
     """A dense copy of a float array that starts `elements` into a buffer of NaN."""
     buffer = np.full(array.size + 2 * elements, np.nan, array.dtype)

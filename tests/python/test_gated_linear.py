@@ -15,6 +15,7 @@ from harness import (
     each_device,
     each_dtype,
     each_kernel,
+    ones,
     sample,
 )
 from layouts import transposed
@@ -121,10 +122,6 @@ def test_follows_the_current_stream(device, kernel):
         treadle.gated_linear, x, w_gate, w_up, activation="relu", out=out, kernel=kernel
     )
     assert_follows_the_current_stream(device, call, w_up, out, 64 * 64)
-
-
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)
 
 
 ERRORS = [

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import treadle
-from calls import assert_follows_the_current_stream, assert_refused, was_served
+from calls import INTEGER, assert_follows_the_current_stream, assert_refused, was_served
 from harness import (
     CUDA,
     DTYPES,
@@ -23,6 +23,7 @@ from harness import (
     each_kernel,
     misaligned,
     on_gpu,
+    ones,
     padded,
     sample,
 )
@@ -295,12 +296,6 @@ def test_a_launch_that_starts_early_waits_for_its_input(device):
 
 # ---- Errors ----
 
-
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)
-
-
-INTEGER = "is int32, but must be float16, bfloat16 or float32"
 
 # A call's arrays and options, and the message. Its output is float32 [2, 3].
 GLU_ERRORS = [

@@ -18,7 +18,6 @@ from hadamard_cases import (
     TYPICAL_BLOCKS,
     kernel_has_code,  # noqa: F401
     kernels_with_code,
-    ones,
     skip_without_room,
     takes_any_layout,
     takes_dense,
@@ -35,6 +34,7 @@ from harness import (
     each_kernel,
     misaligned,
     on_gpu,
+    ones,
     padded,
     sample,
 )

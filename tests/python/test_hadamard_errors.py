@@ -6,17 +6,14 @@ import numpy as np
 import pytest
 
 import treadle
-from calls import assert_refused
-from hadamard_cases import (
-    ones,
-)
+from calls import INTEGER, assert_refused
 from harness import (
     assert_equal,
     assert_untouched,
     each_device,
+    ones,
 )
 
-INTEGER = "is int32, but must be float16, bfloat16 or float32"
 NO_MATRIX = "but without a base it must be a power of two times 1, 12, 20 or 28"
 SQUARE = "but must be a square matrix of order 1 to 172"
 

@@ -14,7 +14,6 @@ from hadamard_cases import (
     BLOCKS,
     TYPICAL_BLOCKS,
     kernel_has_code,  # noqa: F401
-    ones,
     skip_without_room,
     takes_any_layout,
     takes_dense,
@@ -28,6 +27,7 @@ from harness import (
     each_dtype,
     each_kernel,
     on_gpu,
+    ones,
     padded,
     sample,
 )

@@ -4,20 +4,15 @@ import numpy as np
 import pytest
 
 import treadle
-from calls import assert_refused
+from calls import INTEGER, assert_refused
 from harness import (
     assert_equal,
     assert_untouched,
     each_device,
+    ones,
 )
 
-
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)
-
-
 HALF = ones(2, 4, dtype="float16")
-INTEGER = "is int32, but must be float16, bfloat16 or float32"
 
 # What replaces a valid call's arguments, and the message.
 MATMUL_ERRORS = [

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import treadle
-from calls import assert_follows_the_current_stream, assert_refused, was_served
+from calls import INTEGER, assert_follows_the_current_stream, assert_refused, was_served
 from harness import (
     CUDA,
     DTYPES,
@@ -22,6 +22,7 @@ from harness import (
     each_kernel,
     misaligned,
     on_gpu,
+    ones,
     padded,
     sample,
 )
@@ -262,11 +263,6 @@ def test_a_launch_that_starts_early_waits_for_its_weight_and_its_residual(device
 # ---- Errors ----
 
 
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)
-
-
-INTEGER = "is int32, but must be float16, bfloat16 or float32"
 IN_RANGE = "within float32's range"
 
 # What differs from a good call with float32 [2, 3], and the message.
