@@ -1,22 +1,25 @@
 // The C entry points of `linear` and `gated_linear`, whose weights are dense or quantized.
+#include <cstddef>
+
 #include "matmul/api.h"
 #include "quantized/api.h"
 
 namespace {
 
-// The pointer is the caller's, and has not been checked.
+// Whether a caller's struct, which has not been checked yet, holds the pointer at `offset`.
 template <class Args>
-bool has_every_field(const Args* args) {
-  return args != nullptr && args->struct_size >= sizeof(Args) &&
+bool holds(const Args* args, size_t offset) {
+  return args != nullptr && args->struct_size >= offset + sizeof(void*) &&
          args->struct_size <= treadle::largest_struct_size;
 }
 
 bool is_quantized(const treadle_linear_args* args) {
-  return has_every_field(args) && args->quantized_weight != nullptr;
+  return holds(args, offsetof(treadle_linear_args, quantized_weight)) &&
+         args->quantized_weight != nullptr;
 }
 
 bool is_quantized(const treadle_gated_linear_args* args) {
-  return has_every_field(args) &&
+  return holds(args, offsetof(treadle_gated_linear_args, quantized_up)) &&
          (args->quantized_gate != nullptr || args->quantized_up != nullptr);
 }
 

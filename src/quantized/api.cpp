@@ -166,7 +166,7 @@ constexpr Operation<treadle_dequantize_args, dequantize::Problem> dequantization
 
 }  // namespace
 
-// A struct that holds the quantized weights holds every field, so these two need no defaults.
+// The quantized weights are their structs' last fields, so these two need no defaults.
 constinit const Operation<treadle_linear_args, Problem> linear{
     .name = "linear", .validate = validate_linear, .kernels = kernels, .drive = run_each};
 

@@ -19,7 +19,7 @@ from harness import (
     padded,
     sample,
 )
-from layouts import spread, transposed
+from layouts import spread, transposed, vast
 from quantized_weights import CODEBOOKS, RATES, TYPES, USUAL, WEIGHT_LAYOUTS, random_weight
 from treadle import reference
 
@@ -221,6 +221,24 @@ def test_results_are_allocated_like_x(device, kind):
         out = treadle.linear(x, weight, out_dtype=out_dtype)
         assert type(out) is type(x)
         assert_accurate(out, reference.linear(x, on_host, out_dtype=out_dtype))
+
+
+@each_device
+@pytest.mark.huge
+def test_offsets_beyond_32_bits(device):
+    memory = vast(device, (5, 2**30))
+    x, out, halves = memory[:, :256], memory[:, 256:261], memory[:, 512:584]
+    rows, blocks = inputs(5, 256, "float16"), halves.view(device.dtype("uint8"))
+    gguf, exl3 = random_weight("Q4_K", 5, 256), random_weight((4, "mcg"), 5, 256)
+    x[...], blocks[...] = device.put(rows, gguf.blocks)
+    for on_host, weight in (gguf, treadle.GgufWeight(blocks, "Q4_K")), (exl3, exl3.map(device.put)):
+        refusals = treadle.explain("linear", x, weight, out=out).refusals
+        serving = [kernel for kernel, refusal in refusals.items() if refusal is None]
+        assert serving
+        for kernel in serving:
+            out[...] = np.nan
+            treadle.linear(x, weight, out=out, kernel=kernel)
+            assert_accurate(device.get(out), reference.linear(rows, on_host), kernel)
 
 
 def test_a_weight_may_have_no_outputs():
