@@ -10,6 +10,7 @@ namespace streaming {
 namespace {
 
 constexpr int threads = warps * cuda::warp_size;
+constexpr int blocks_per_sm = 2;
 
 // Where a block's results go. It waits in shared memory, since the main loop needs every register.
 struct Corner {
@@ -52,7 +53,8 @@ __device__ __forceinline__ void finish(const Plan& plan, const Corner& corner,
 
 // Warps have no second set of registers to load into: others compute while they wait.
 template <class Weight, class Input, int groups>
-__global__ void __launch_bounds__(threads, 2) few_rows_kernel(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(threads, blocks_per_sm)
+    few_rows_kernel(const __grid_constant__ Plan plan) {
 #if __CUDA_ARCH__ >= 800
   constexpr int tiles = tiles_of(sizeof(Input), groups);
   __shared__ WarpSums<groups, tiles> sums;
@@ -110,7 +112,7 @@ void run(const Problem& problem, const Launch& launch) {
 bool suits(const Problem& problem, const Device& device) {
   const Plan plan(problem);
   if (sm90_thin.refusal(problem, device) == nullptr && sm90_thin.suits(problem, device)) {
-    return plan.groups() == 1 && plan.blocks() > device.multiprocessors;
+    return plan.groups() == 1 && plan.blocks() > blocks_per_sm * device.multiprocessors;
   }
   const bool rounds = problem.first.precision != Precision::exact;  // and so has faster kernels
   return fills(plan, device) && (plan.problem.first.rows <= launch_rows || !rounds);
