@@ -14,6 +14,15 @@ using treadle::Tensor;
 // A GPU runs this many steps before the host looks at their tokens, so it seldom waits for one.
 constexpr int gpu_steps_ahead = 16;
 
+// About what a GPU's memory could deliver during a norm, and during each half of attention.
+constexpr size_t norm_pause_bytes = 8 << 20, attention_pause_bytes = 16 << 20;
+
+std::span<const std::byte> start_of(const Tensor& matrix, size_t most_bytes) {
+  const treadle_tensor view = matrix.view();
+  const size_t bytes = view.shape[0] * view.shape[1] * view.dtype.bits / 8;
+  return {static_cast<const std::byte*>(view.data), std::min(bytes, most_bytes)};
+}
+
 template <class T>
 T* allocate(Device& device, int64_t count) {
   return reinterpret_cast<T*>(device.allocate(count * sizeof(T)));
@@ -157,6 +166,8 @@ void Model::forward(const State& state, int64_t count, const Call& call) const {
 
     add_and_normalise(layer.attention_norm);
     call(linear, LinearArgs{.x = x, .weight = layer.qkv, .out = qkv});
+    device_.prefetch_aside(start_of(layer.projection, attention_pause_bytes));
+    device_.prefetch_aside(start_of(layer.gate, attention_pause_bytes));
     call(cache_append, CacheAppendArgs{.k = k,
                                        .v = v,
                                        .k_cache = cache.keys,
@@ -175,6 +186,7 @@ void Model::forward(const State& state, int64_t count, const Call& call) const {
                                   .kv_lengths = length});
     call(linear, LinearArgs{.x = attended_rows, .weight = layer.projection, .out = x});
 
+    device_.prefetch(start_of(layer.up, norm_pause_bytes));
     add_and_normalise(layer.mlp_norm);
     call(gated_linear,
          GatedLinearArgs{.x = x, .w_gate = layer.gate, .w_up = layer.up, .out = gated});
