@@ -75,8 +75,6 @@ std::string cell_for(const char* kernel, const Device& device) {
   return device.is_gpu() ? split(kernel, '_').front() : "yes";
 }
 
-std::string without_marks(const std::string& cell) { return split(cell, ' ').front(); }
-
 TEST(SupportTable, SaysWhatTheLibraryDoes) {
   const std::map<std::string, treadle_dtype> types{{"float16", {TREADLE_FLOAT, 16, 1}},
                                                    {"bfloat16", {TREADLE_BFLOAT, 16, 1}},
@@ -90,7 +88,7 @@ TEST(SupportTable, SaysWhatTheLibraryDoes) {
       for (const auto& [call, plan] : calls) {
         SCOPED_TRACE(::testing::Message() << call << " in " << name << " on " << device.name);
         ASSERT_EQ(rows.count(call), 1);
-        EXPECT_EQ(without_marks(rows.find(call)->second[column]), cell_for(plan(&context), device));
+        EXPECT_EQ(rows.find(call)->second[column], cell_for(plan(&context), device));
       }
     }
   }
