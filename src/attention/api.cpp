@@ -30,7 +30,7 @@ void check_weights(const Tensor& out, const Problem& call, const TensorReader& r
   require_shape(out, std::array<int64_t, 4>{call.batch, call.heads,
                                             is_free ? out.shape[2] : call.queries.rows,
                                             is_free ? out.shape[3] : call.keys.rows});
-  if (!reader.can_read_values()) return;
+  if (!call.packed || !reader.can_read_values()) return;
   for (int index = 0; index < call.batch; ++index) {
     const Sequence sequence = call.sequence(index);
     require(sequence.queries.count <= out.shape[2] && sequence.keys.count <= out.shape[3],

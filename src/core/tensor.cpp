@@ -8,7 +8,15 @@
 namespace treadle {
 namespace {
 
-constexpr double largest_extent = 0x1p62;
+// More than any memory holds, and little enough that a kernel can pad a size, widen its elements
+// and count the bytes in 64 bits.
+constexpr double largest_extent = 0x1p50;
+
+// An aligned address of its own for a tensor without data. It is never read, but unlike null it may
+// be offset.
+uintptr_t stand_in_for(const treadle_tensor* source) {
+  return (uintptr_t{1} << 62) + (reinterpret_cast<uintptr_t>(source) << 8);
+}
 
 std::string name_of(treadle_dtype dtype) {
   constexpr std::array kinds{"int", "uint", "float", "opaque", "bfloat", "complex"};
@@ -39,7 +47,7 @@ void read_layout(const treadle_tensor& source, Tensor& tensor) {
     extent_bytes += std::abs(static_cast<double>(tensor.stride[axis])) *
                     static_cast<double>(size - 1) * size_of(tensor.dtype);
     require(std::max(dense_bytes, extent_bytes) < largest_extent, tensor.name, " of shape ",
-            tensor.sizes(), " spans more than 2^62 bytes");
+            tensor.sizes(), " spans 2^50 bytes or more");
     dense_stride *= size;
   }
 }
@@ -91,7 +99,10 @@ Tensor TensorReader::optional(const treadle_tensor* source, const char* name) co
   tensor.dtype = read_dtype(source->dtype, name);
   read_layout(*source, tensor);
 
-  const uintptr_t address = reinterpret_cast<uintptr_t>(source->data) + source->byte_offset;
+  const bool stands_in = source->data == nullptr && (planning_ || !device_.is_gpu());
+  const uintptr_t address =
+      (stands_in ? stand_in_for(source) : reinterpret_cast<uintptr_t>(source->data)) +
+      source->byte_offset;
   tensor.data = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
   if (tensor.elements() > 0) {
     require(planning_ || source->data != nullptr, name, " has null data");

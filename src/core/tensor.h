@@ -26,7 +26,7 @@ struct Tensor {
   int64_t elements() const;
 };
 
-// Reads the tensors of one call. Sizes and byte extents that pass fit 62 bits.
+// Reads the tensors of one call. Sizes and byte extents that pass fit 50 bits.
 class TensorReader {
  public:
   TensorReader(const Device& device, bool planning) : device_(device), planning_(planning) {}

@@ -34,7 +34,7 @@ def test_forcing_a_kernel_agrees_with_explain(device):
 
 
 def test_explain_allocates_no_result():
-    column = np.broadcast_to(np.float32(1), (1 << 24, 1))
+    column = np.broadcast_to(np.float32(1), (1 << 23, 1))
     assert treadle.explain("matmul", column, column.T).kernel in treadle.kernels("matmul", "cpu")
 
 

@@ -34,8 +34,9 @@ Matrix Arena::take(DType dtype, int64_t rows, int64_t columns, Batch& batch,
     axis.stride.*tensor = elements;
     elements = times(elements, axis.size);
   }
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): there may be no workspace to point into
-  const Matrix matrix{reinterpret_cast<std::byte*>(start_ + bytes_), dtype, pitch, 1};
+  // A plan has no workspace, but its matrices are offset, which null may not be.
+  const uintptr_t start = std::max<uintptr_t>(start_, workspace_alignment);
+  const Matrix matrix{reinterpret_cast<std::byte*>(start + bytes_), dtype, pitch, 1};
   bytes_ += round_up(static_cast<size_t>(elements * size_of(dtype)), workspace_alignment);
   return matrix;
 }

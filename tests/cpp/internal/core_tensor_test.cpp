@@ -56,6 +56,13 @@ TEST_F(TensorReading, NeedsDataOnlyToRunOnElements) {
   EXPECT_EQ(read().elements(), 0);
 }
 
+TEST_F(TensorReading, StandsInForNullDataWithAnAlignedAddress) {
+  source.data = nullptr;
+  const auto address = reinterpret_cast<uintptr_t>(read(/*planning=*/true).data);
+  EXPECT_NE(address, 0);
+  EXPECT_EQ(address % 256, 0);
+}
+
 TEST_F(TensorReading, TellsAbsentFromRequired) {
   const TensorReader reader(device, false);
   EXPECT_FALSE(reader.optional(nullptr, "bias"));
@@ -79,10 +86,10 @@ TEST_F(TensorReading, RefusesMalformedLayouts) {
 TEST_F(TensorReading, RefusesSizesThatWouldOverflow) {
   source.strides = strides.data();
   strides[0] = std::numeric_limits<int64_t>::min();
-  expect_refusal("spans more than 2^62 bytes");
+  expect_refusal("spans 2^50 bytes or more");
   strides = {};
   shape = {int64_t{1} << 32, int64_t{1} << 32, 0};
-  expect_refusal("spans more than 2^62 bytes");
+  expect_refusal("spans 2^50 bytes or more");
 }
 
 TEST_F(TensorReading, NamesADtypeThatItRefuses) {

@@ -82,7 +82,8 @@ Device gpu(int multiprocessors, int shared_kilobytes) {
 }
 
 Problem problem_of(gguf::Type type, int64_t rows, int64_t columns, int64_t depth) {
-  Weight weight{.columns = columns, .depth = depth, .type = type};
+  alignas(256) static uint8_t unread[1 << 20];  // a plan points to rows of its first tile
+  Weight weight{.columns = columns, .depth = depth, .data = unread, .type = type};
   gguf::with_block(
       type, [&]<class Block>(Block) { weight.row_bytes = depth / Block::weights * Block::bytes; });
   const Matrix x{.dtype = DType::bfloat16, .row_stride = depth, .column_stride = 1};

@@ -58,7 +58,7 @@ int64_t key_rows_of(const attention::Problem& problem) {
 
 // The most rows that `PartialSums` may have.
 int64_t most_partial_rows(const attention::Problem& problem, int blocks) {
-  if (problem.group_size() == 1) return 0;
+  if (problem.heads == problem.kv_heads) return 0;  // also if both are 0
   return std::min(key_rows_of(problem) * problem.heads,
                   int64_t{most_parted_rounds} * blocks * key_rows);
 }
