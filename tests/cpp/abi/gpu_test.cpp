@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <memory>
 #include <stdexcept>
 #include <thread>
@@ -30,7 +31,7 @@ DeviceMemory upload(const Buffer& values) {
 // One operation's buffers, and a stream that does not wait for the default one.
 class GpuCall {
  public:
-  explicit GpuCall(const Operation& operation) : operation_(operation) {
+  GpuCall(const Operation& operation, Context& context) : operation_(operation), context_(context) {
     throw_if_failed(operation.plan(context_.get(), &args_, &plan_));
     workspace_ = upload(Buffer(plan_.workspace_bound / 2 + 1, unwritten));
     succeed(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
@@ -76,7 +77,7 @@ class GpuCall {
 
  private:
   const Operation& operation_;
-  Context context_{cuda()};
+  Context& context_;
   DeviceMemory ones_ = upload(input_of(1));
   DeviceMemory twos_ = upload(input_of(2));
   DeviceMemory input_ = upload(input_of(0));
@@ -93,14 +94,17 @@ class Gpu : public EachOperation {
   void SetUp() override {
     int count = 0;
     if (cudaGetDeviceCount(&count) != cudaSuccess || count == 0) GTEST_SKIP() << "needs a GPU";
+    context = std::make_unique<Context>(cuda());
   }
+
+  std::unique_ptr<Context> context;
 };
 TREADLE_FOR_EACH_OPERATION(Gpu);
 
 // This comes first, so that nothing has run before the capture. The global mode makes any
 // allocation or synchronisation an error.
 TEST_P(Gpu, IsCapturedInAGraphFromTheFirstCall) {
-  GpuCall call(operation());
+  GpuCall call(operation(), *context);
   for (const treadle_plan& plan : call.plans()) {
     SCOPED_TRACE(plan.kernel);
     cudaGraph_t graph = nullptr;
@@ -120,7 +124,7 @@ TEST_P(Gpu, IsCapturedInAGraphFromTheFirstCall) {
 }
 
 TEST_P(Gpu, KeepsTheOrderOfANonBlockingStream) {
-  GpuCall call(operation());
+  GpuCall call(operation(), *context);
   for (const treadle_plan& plan : call.plans()) {
     SCOPED_TRACE(plan.kernel);
     for (const int value : {1, 2}) {
@@ -132,7 +136,7 @@ TEST_P(Gpu, KeepsTheOrderOfANonBlockingStream) {
 }
 
 TEST_P(Gpu, RunsFromAThreadThatHasNotUsedCuda) {
-  GpuCall call(operation());
+  GpuCall call(operation(), *context);
   for (const treadle_plan& plan : call.plans()) {
     SCOPED_TRACE(plan.kernel);
     for (const int value : {1, 2}) {
@@ -145,8 +149,48 @@ TEST_P(Gpu, RunsFromAThreadThatHasNotUsedCuda) {
   }
 }
 
+TEST_P(Gpu, ServesEightStreamsFromOneContext) {
+  std::deque<GpuCall> calls;
+  for (int stream = 0; stream < 8; ++stream) calls.emplace_back(operation(), *context);
+  const std::array expected{operation().expected(1), operation().expected(2)};
+  int turn = 0;  // each stream's input changes from kernel to kernel, and differs from the next's
+  for (const treadle_plan& plan : calls.front().plans()) {
+    ++turn;
+    for (int stream = 0; stream < std::ssize(calls); ++stream) {
+      calls[stream].enqueue_late_input(1 + (turn + stream) % 2);
+    }
+    std::deque<std::thread> threads;
+    for (GpuCall& call : calls) {
+      threads.emplace_back([&] {
+        for (int repeat = 0; repeat < 8; ++repeat) {
+          EXPECT_EQ(call.enqueue(plan), TREADLE_OK) << treadle_last_error();
+        }
+      });
+    }
+    for (std::thread& thread : threads) thread.join();
+    for (int stream = 0; stream < std::ssize(calls); ++stream) {
+      EXPECT_EQ(calls[stream].result(), expected.at((turn + stream) % 2)) << plan.kernel;
+    }
+  }
+}
+
+TEST_P(Gpu, TakesNoMoreMemoryAsCallsRepeat) {
+  GpuCall call(operation(), *context);
+  const auto free_bytes_after_calls = [&] {
+    for (const treadle_plan& plan : call.plans()) {
+      for (int repeat = 0; repeat < 200; ++repeat) EXPECT_EQ(call.enqueue(plan), TREADLE_OK);
+      context->check(call.stream());
+    }
+    size_t free = 0, total = 0;
+    succeed(cudaMemGetInfo(&free, &total));
+    return free;
+  };
+  const size_t before = free_bytes_after_calls();
+  EXPECT_GE(free_bytes_after_calls(), before);
+}
+
 TEST_P(Gpu, RefusesAWorkspaceOneByteShort) {
-  GpuCall call(operation());
+  GpuCall call(operation(), *context);
   for (treadle_plan plan : call.plans()) {
     if (plan.workspace_bytes-- == 0) continue;
     EXPECT_EQ(call.enqueue(plan), TREADLE_WORKSPACE_TOO_SMALL) << plan.kernel;

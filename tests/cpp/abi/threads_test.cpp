@@ -27,9 +27,9 @@ TREADLE_FOR_EACH_OPERATION(Threads);
 
 TEST_P(Threads, ShareOneContext) {
   std::vector<std::thread> threads;
-  for (const float value : {1.0F, 2.0F, 4.0F, 0.5F}) {
+  for (const float value : {1.0F, 2.0F, 4.0F, 0.5F, 1.0F, 2.0F, 4.0F, 0.5F}) {
     threads.emplace_back([this, value] {
-      for (int repeat = 0; repeat < 4; ++repeat) EXPECT_TRUE(gives_the_right_result(value));
+      for (int repeat = 0; repeat < 2; ++repeat) EXPECT_TRUE(gives_the_right_result(value));
     });
   }
   for (std::thread& thread : threads) thread.join();
