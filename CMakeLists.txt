@@ -10,6 +10,8 @@ option(TREADLE_CUDA "Build the GPU kernels, if nvcc is found" ON)
 option(TREADLE_PYTHON "Build the Python module, and copy it and the library to python/treadle" OFF)
 option(TREADLE_TESTS "Build the C++ tests" OFF)
 option(TREADLE_INSTALL "Give `cmake --install` the library and its headers" ${PROJECT_IS_TOP_LEVEL})
+option(TREADLE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(TREADLE_FUZZ "With TREADLE_SANITIZE and TREADLE_TESTS, build for libFuzzer" OFF)
 option(TREADLE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -30,8 +32,13 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${TREADLE_WERROR})
 add_compile_options(
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
+if(TREADLE_SANITIZE)
+  include(cmake/sanitize.cmake)
+endif()
+
 # What every source file of the library is compiled with.
 add_library(treadle_settings INTERFACE)
+target_compile_options(treadle_settings INTERFACE ${TREADLE_COVERAGE})
 target_include_directories(treadle_settings INTERFACE include src)
 target_compile_definitions(treadle_settings INTERFACE
   TREADLE_BUILDING TREADLE_VERSION_STRING="${PROJECT_VERSION}")
@@ -55,7 +62,7 @@ add_library(treadle SHARED src/abi/library.cpp)
 add_library(treadle::treadle ALIAS treadle)
 target_link_libraries(treadle PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_internal>")
 target_include_directories(treadle PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-if(LINUX)
+if(LINUX AND NOT TREADLE_SANITIZE)  # whose runtime comes with the program
   target_link_options(treadle PRIVATE
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/abi/exports.map LINKER:--no-undefined)
 endif()
@@ -82,6 +89,10 @@ endif()
 if(TREADLE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
+endif()
+
+if(TREADLE_TESTS AND NOT TREADLE_SANITIZE)
   add_subdirectory(tests/compatibility)
   add_subdirectory(tests/install)
   add_subdirectory(examples)

@@ -2,6 +2,8 @@
 #
 #   make run      benchmark the hardware present, then generate text with a patched model
 #   make test     run all C++ and Python tests; compiles the CUDA code wherever nvcc exists
+#   make sanitize run the CPU's C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make fuzz     fuzz the C ABI under both, for ten minutes
 #   make lint     run clang-format, clang-tidy, ruff and mypy
 #   make format   reformat all code
 #   make pack     fill dist/ with what a GPU machine with no network needs; see dist/run
@@ -12,6 +14,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 WERROR ?= OFF
 CMAKE_ARGS ?=
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
+FUZZ_ARGS ?= -max_total_time=600
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -33,7 +36,12 @@ configure = $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=NOTICE \
   -DTREADLE_WERROR=$(WERROR) -DTREADLE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
 build = $(call configure,$(1),$(2)) && $(BIN)/cmake --build $(1) --parallel $(JOBS)
 
-.PHONY: run test lint format pack clean test-build
+# $(call sanitized,folder,whether it is for the fuzzer)
+sanitized = CC=clang CXX=clang++ $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=NOTICE \
+  -DCMAKE_BUILD_TYPE=None -DTREADLE_CUDA=OFF -DTREADLE_TESTS=ON -DTREADLE_SANITIZE=ON \
+  -DTREADLE_FUZZ=$(2) $(CMAKE_ARGS) && $(BIN)/cmake --build $(1) --parallel $(JOBS)
+
+.PHONY: run test sanitize fuzz lint format pack clean test-build
 .NOTPARALLEL:
 
 # The table needs only NumPy, so it comes before PyTorch is installed.
@@ -49,6 +57,21 @@ test: test-build .venv/has-test
 
 test-build: .venv/has-build
 	$(call build,$(TEST_BUILD),ON)
+
+# Idle OpenMP threads would otherwise spin.
+sanitize fuzz: export OMP_WAIT_POLICY := passive
+
+# Three exhaustive tests of GPU schedules would take as long as all the others.
+sanitize: export GTEST_FILTER := -DecodingDivision.EveryRow*:HopperSchedule.CoversEveryScore*
+sanitize: .venv/has-build
+	$(call sanitized,build/sanitize,OFF)
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error --parallel $(JOBS)
+
+fuzz: .venv/has-build
+	$(call sanitized,build/fuzz,ON) --target treadle_fuzzer
+	cd build/fuzz/tests/fuzz && mkdir -p corpus && \
+	  head -c 512000 /dev/urandom | split -a 3 -b 512 - corpus/random_ && \
+	  ./treadle_fuzzer -max_len=512 -len_control=0 -timeout=20 $(FUZZ_ARGS) corpus
 
 # clang-tidy cannot parse current CUDA, so .cu files are held to nvcc's warnings by WERROR=ON.
 lint: .venv/has-build .venv/has-lint

@@ -18,6 +18,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   list(APPEND TREADLE_CPU_SETS neon)
   target_compile_definitions(treadle_settings INTERFACE TREADLE_WITH_NEON)
 endif()
+if(TREADLE_ONLY_SET)
+  set(TREADLE_KERNEL_SETS ${TREADLE_ONLY_SET})
+else()
+  set(TREADLE_KERNEL_SETS ${TREADLE_CPU_SETS})
+endif()
 set(treadle_avx2_flags -mavx2 -mfma -mf16c)
 set(treadle_avx512_flags ${treadle_avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
@@ -33,14 +38,14 @@ endfunction()
 # Of an inline function or template that several files emit, the linker keeps the first copy that it
 # meets. So each set has its own archive, and they are linked whole, after the common code and from
 # the plainest to the widest: the copy that is kept runs wherever any of its callers does.
-foreach(isa IN LISTS TREADLE_CPU_SETS)
+foreach(isa IN LISTS TREADLE_KERNEL_SETS)
   add_library(treadle_${isa} STATIC)
   treadle_use_instruction_set(treadle_${isa} ${isa})
   target_link_libraries(treadle_internal INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_${isa}>")
 endforeach()
 
 function(treadle_cpu_sources)
-  foreach(isa IN LISTS TREADLE_CPU_SETS)
+  foreach(isa IN LISTS TREADLE_KERNEL_SETS)
     target_sources(treadle_${isa} PRIVATE ${ARGN})
   endforeach()
 endfunction()

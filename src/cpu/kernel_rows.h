@@ -11,7 +11,10 @@
   extern const Kernel<Problem> row;       \
   }
 
-#if defined(TREADLE_WITH_X86)
+#if defined(TREADLE_ONLY_SET)
+#define TREADLE_CPU_ROWS(row) &TREADLE_ONLY_SET::row
+#define TREADLE_DECLARE_CPU_ROWS(row) TREADLE_DECLARE_CPU_ROW(TREADLE_ONLY_SET, row)
+#elif defined(TREADLE_WITH_X86)
 #define TREADLE_CPU_ROWS(row) &avx512::row, &avx2::row, &baseline::row
 #define TREADLE_DECLARE_CPU_ROWS(row)  \
   TREADLE_DECLARE_CPU_ROW(avx512, row) \

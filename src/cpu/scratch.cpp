@@ -8,7 +8,11 @@ namespace treadle::cpu {
 namespace {
 
 // A larger block is freed after use, so that one huge call does not hold memory for good.
+#ifdef TREADLE_SANITIZE
+constexpr size_t largest_kept_bytes = 0;  // a block that is lent again would hide an overrun
+#else
 constexpr size_t largest_kept_bytes = size_t{32} << 20;
+#endif
 
 constexpr std::align_val_t alignment{cache_line_bytes};
 

@@ -6,6 +6,9 @@ file(GLOB internal_tests CONFIGURE_DEPENDS internal/*_test.cpp)
 add_executable(treadle_internal_tests ${internal_tests})
 target_link_libraries(treadle_internal_tests PRIVATE
   "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_internal>" GTest::gmock_main)
+if(TREADLE_SANITIZE)
+  target_precompile_headers(treadle_internal_tests PRIVATE <gmock/gmock.h> <random>)
+endif()
 add_test(NAME internal COMMAND treadle_internal_tests)
 
 # The vector vocabulary. Its probes are linked after the common code and plainest first, for the
@@ -52,6 +55,11 @@ if(TREADLE_WITH_CUDA)
   target_link_libraries(treadle_abi_tests PRIVATE ${TREADLE_CUDART} ${CMAKE_DL_LIBS})
 endif()
 add_test(NAME abi COMMAND treadle_abi_tests)
+
+# The rest is about the library as it ships.
+if(TREADLE_SANITIZE)
+  return()
+endif()
 
 add_subdirectory(manual)
 

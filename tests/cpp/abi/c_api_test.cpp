@@ -268,6 +268,8 @@ TEST(Library, RefusesNullAndUnknownArguments) {
   expect_failure(treadle_context_create(cpu, nullptr, nullptr), invalid, "context is null");
   expect_failure(treadle_context_create({7, 0}, nullptr, &context), invalid, "device of type 7");
   expect_failure(treadle_context_create(cpu, &options, &context), invalid, "threads is -1");
+  const treadle_context_options too_many{sizeof too_many, 4097};
+  expect_failure(treadle_context_create(cpu, &too_many, &context), invalid, "from 0 to 4096");
   EXPECT_EQ(context, nullptr);
   expect_failure(treadle_context_info(Context().get(), nullptr), invalid, "info is null");
   expect_failure(treadle_check(nullptr, nullptr), invalid, "context is null");
