@@ -139,9 +139,10 @@ def anchors_of(page):
 
 @pytest.mark.skipif(not (ROOT / "src").is_dir(), reason="needs the whole repository")
 def test_every_link_leads_somewhere():
+    beside_code = [*ROOT.glob("src/**/*.md"), *ROOT.glob("tests/**/*.md")]
     broken = [
         f"{name_of(page)}: {name_of(file)}#{anchor}"
-        for page in (README, *TOPICS, *ROOT.glob("src/**/*.md"), *ROOT.glob("examples/**/*.md"))
+        for page in (README, *TOPICS, *beside_code)
         for file, anchor in links_of(page)
         if not file.exists() or (anchor and anchor not in anchors_of(file))
     ]
