@@ -16,6 +16,11 @@ int64_t head_dim(Call& call, int32_t format) {
                                        : times(group, call.limited(4, max_head_dim / group));
 }
 
+// Often the last, from which a small fault goes just too far.
+int64_t any_index(Call& call, int64_t count) {
+  return call.one_in(2) ? call.between(0, count - 1) : count - 1;
+}
+
 int32_t any_format(Call& call) { return call.one_in(3) ? call.below(4) : TREADLE_CACHE_PLAIN; }
 
 // Keys or values of shape `rows` followed by `channels`.
@@ -131,7 +136,7 @@ Attention attention_inputs(Call& call, Use use) {
     k_rows = {pages, page, kv_heads};
     keys.count = times(entries, page);
     args.page_table =
-        call.indices({batch, entries}, [&](int64_t) { return call.between(0, pages - 1); });
+        call.indices({batch, entries}, [&](int64_t) { return any_index(call, pages); });
   } else if (is_packed) {
     call.one_in(3) ? void(keys = queries) : void(args.cu_seqlens_k = keys.pack(call, batch));
     k_rows = {keys.count, kv_heads};
@@ -250,7 +255,7 @@ void choose_angles(Call& call, const Shape& tokens, int64_t channels, Args& args
   args.sin = call.input({rows, pairs}, dtype);
   if (has_positions) {
     args.positions =
-        call.indices(call.broadcast(tokens), [&](int64_t) { return call.between(0, rows - 1); });
+        call.indices(call.broadcast(tokens), [&](int64_t) { return any_index(call, rows); });
   }
   args.interleaved = call.option(call.below(2));
 }

@@ -58,7 +58,7 @@ TEST_F(ExtremeCalls, ThatAreEmptyReturnAtOnce) {
   auto probs = defaults(treadle_attention_probs_args_init);
   probs.q = probs.k = tensor({power(29), 0, 1, 8});
   probs.out = tensor({power(29), 1, 0, 0});
-  for (int repeat = 0; repeat < 100; ++repeat) {
+  for (int repeat = 0; repeat < 2000; ++repeat) {  // hours, if each walked its batch
     ASSERT_EQ(treadle_attention_probs(&context, &probs, nullptr), TREADLE_OK) << last_error();
   }
 }
