@@ -47,6 +47,7 @@ target_include_directories(treadle_settings SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKI
 set(cuda_options
   --expt-relaxed-constexpr
   -Xfatbin=-compress-all
+  --compress-mode=size
   -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
   -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
 target_compile_options(treadle_settings INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")

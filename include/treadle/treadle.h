@@ -228,8 +228,8 @@ typedef struct treadle_attention_args {
 
   double dropout; /* the share of weights that is dropped; below 1 */
   uint64_t seed;  /* of dropout */
-  const treadle_tensor*
-      seed_tensor; /* one int64 or uint64, read on the device in place of `seed` */
+  /* One int64 or uint64, read on the device in place of `seed`. */
+  const treadle_tensor* seed_tensor;
 
   treadle_dtype out_dtype; /* what `out` must have; all zero (the default) means q's */
   int32_t reserved;        /* zero */
@@ -241,8 +241,8 @@ typedef struct treadle_attention_args {
   treadle_quantization v_quantization;
 
   int64_t num_splits; /* pieces into which a sequence's keys may be cut; 0 (the default) chooses */
-  int32_t
-      batch_invariant;   /* nonzero: a sequence's bits depend on neither its batch nor its pages */
+  /* Nonzero: a sequence's bits depend on neither its batch nor its pages. */
+  int32_t batch_invariant;
   int32_t deterministic; /* nonzero: the backward pass repeats bit for bit, as this one does */
 } treadle_attention_args;
 

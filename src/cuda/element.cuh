@@ -34,22 +34,6 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   }
 }
 
-// The same, with zero for negative values. NaN stays NaN.
-template <class Element>
-__device__ __forceinline__ uint32_t pack_pair_relu(float low, float high) {
-#if __CUDA_ARCH__ >= 800
-  uint32_t pair;
-  if constexpr (std::is_same_v<Element, Float16>) {
-    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-#else
-  return pack_pair<Element>(low <= 0 ? 0 : low, high <= 0 ? 0 : high);
-#endif
-}
-
 template <class Element>
 __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
   if constexpr (std::is_same_v<Element, Float16>) {

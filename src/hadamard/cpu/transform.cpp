@@ -10,7 +10,7 @@
 #include "hadamard/kernels.h"
 #include "hadamard/quantizer.h"
 
-namespace treadle::hadamard::TREADLE_ISA {
+namespace treadle::hadamard::inline TREADLE_ISA {
 namespace {
 
 using cpu::lanes;

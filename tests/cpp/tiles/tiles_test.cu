@@ -241,15 +241,14 @@ TEST_F(Tiles, EveryLaneOfARowGetsItsSumAndMaximum) {
 }
 
 template <class Element>
-__global__ void round_pairs(const float* values, bool with_relu, uint32_t* pairs) {
+__global__ void round_pairs(const float* values, uint32_t* pairs) {
   const float low = values[2 * threadIdx.x];
   const float high = values[2 * threadIdx.x + 1];
-  pairs[threadIdx.x] =
-      with_relu ? pack_pair_relu<Element>(low, high) : pack_pair<Element>(low, high);
+  pairs[threadIdx.x] = pack_pair<Element>(low, high);
 }
 
 template <class Element>
-void expect_rounding(bool with_relu) {
+void expect_rounding() {
   // Ties for both types, then subnormals, overflows and values that are no numbers.
   std::vector<float> values{0,           1,       1 + 0x1p-11F, 1 + 0x3p-11F, 1 + 0x1p-8F,
                             1 + 0x3p-8F, 0.1F,    0x3p-25F,     1e-39F,       65519,
@@ -257,11 +256,11 @@ void expect_rounding(bool with_relu) {
   for (size_t at = values.size(); at-- > 0;) values.push_back(-values[at]);
   const DeviceArray source(values);
   const DeviceArray result(std::vector<Element>(values.size()));
-  round_pairs<Element><<<1, values.size() / 2>>>(source.data(), with_relu,
-                                                 reinterpret_cast<uint32_t*>(result.data()));
+  round_pairs<Element>
+      <<<1, values.size() / 2>>>(source.data(), reinterpret_cast<uint32_t*>(result.data()));
   const auto got = result.read();
   for (size_t at = 0; at < values.size(); ++at) {
-    const auto wanted = static_cast<Element>(with_relu && values[at] < 0 ? 0 : values[at]);
+    const auto wanted = static_cast<Element>(values[at]);
     if (std::isnan(values[at])) {
       EXPECT_TRUE(std::isnan(static_cast<float>(got[at])));
     } else {
@@ -271,13 +270,8 @@ void expect_rounding(bool with_relu) {
 }
 
 TEST_F(Tiles, PairsRoundToNearestEven) {
-  expect_rounding<Float16>(false);
-  expect_rounding<BFloat16>(false);
-}
-
-TEST_F(Tiles, ReluClearsNegativePairsAndKeepsNaN) {
-  expect_rounding<Float16>(true);
-  expect_rounding<BFloat16>(true);
+  expect_rounding<Float16>();
+  expect_rounding<BFloat16>();
 }
 
 __global__ void park(int4 value, int4* results) { results[threadIdx.x] = Parked(value).get(); }
