@@ -34,11 +34,9 @@ run_python() (
 )
 
 run_sanitize() {
+  # initcheck does not see what TMA stores, and would report every copy of it to the host.
   local options=()
-  case ${1:-} in
-    initcheck) options=(--check-api-memory-access no) ;;  # it does not see what TMA stores
-    racecheck) options=(--kernel-name kns=treadle) ;;     # it reports cuBLAS's own kernels
-  esac
+  [[ ${1:-} != initcheck ]] || options=(--check-api-memory-access no)
   compute-sanitizer --tool "${1:-memcheck}" --error-exitcode 1 --report-api-errors no "${options[@]}" \
     "$python" "$here/sanitize.py" "${2:-*}" "${3:-1/1}"
 }

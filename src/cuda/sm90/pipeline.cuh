@@ -90,10 +90,10 @@ class Cursor {
 template <int stages>
 class Pipeline {
  public:
-  __device__ __forceinline__ void init(int reading_warps) {
+  __device__ __forceinline__ void init(int releases, int announcements = 1) {
     for (int stage = 0; stage < stages; ++stage) {
-      full_[stage].init(1);
-      empty_[stage].init(reading_warps);
+      full_[stage].init(announcements);
+      empty_[stage].init(releases);
     }
   }
 
@@ -116,6 +116,13 @@ class Pipeline {
   // For a whole warp, which has waited for the stage and finished reading it.
   __device__ __forceinline__ void release(Cursor<stages>& at) {
     if (elect_one()) empty_[at.stage()].arrive();
+    at.advance();
+  }
+
+  // The same where each thread counts. Threads that read the stage themselves, and not through
+  // wgmma, use it, since racecheck does not let one lane arrive for its warp.
+  __device__ __forceinline__ void release_as_thread(Cursor<stages>& at) {
+    empty_[at.stage()].arrive();
     at.advance();
   }
 

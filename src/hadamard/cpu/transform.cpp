@@ -306,4 +306,4 @@ void run(const Problem& problem, const Launch& launch) {
 
 TREADLE_DEFINE_CPU_ROW(vector, .run = run);
 
-}  // namespace treadle::hadamard::TREADLE_ISA
+}  // namespace treadle::hadamard::inline TREADLE_ISA

@@ -118,6 +118,15 @@ __device__ void start_tile(const Params& params, const QueryTile& tile, int head
   }
 }
 
+// For the whole grid.
+template <class Value>
+__device__ void clear(Value* values, int64_t count) {
+#pragma unroll 1
+  for (int64_t at = blockIdx.x * threads + threadIdx.x; at < count; at += gridDim.x * threads) {
+    values[at] = {};
+  }
+}
+
 // A job is a tile of the queries of `job_heads` heads.
 __global__ void __launch_bounds__(threads, 4) start_rows(const __grid_constant__ Params params) {
   const attention::Problem& forward = params.problem.forward;
@@ -133,11 +142,12 @@ __global__ void __launch_bounds__(threads, 4) start_rows(const __grid_constant__
 #pragma unroll 1
     for (int head = first; head < end; ++head) start_tile(params, tile, head);
   }
-#pragma unroll 1
-  for (int64_t at = blockIdx.x * threads + threadIdx.x; at < params.scratch.needs.counters;
-       at += gridDim.x * threads) {
-    params.scratch.counters[at] = 0;
-  }
+  const Scratch& scratch = params.scratch;
+  const int width = scratch.needs.rounds_sums ? 0 : scratch.needs.sum_width;
+  clear(scratch.counters, scratch.needs.counters);
+  clear(scratch.terms + scratch.rows, Scratch::spare_rows);
+  clear(reinterpret_cast<float4*>(scratch.sums + scratch.rows * width),
+        Scratch::spare_rows * width / 4);
   check_sequences(forward, params.fault);
 }
 

@@ -37,7 +37,7 @@ struct Panels {
 
 struct Scratch {
   // After the last row of `terms` and of `sums`, so that a whole tile from any row on lies inside.
-  // They hold anything.
+  // What they hold does not matter; it is set only so that no kernel reads unwritten memory.
   static constexpr int spare_rows = 256;
 
   RowTerms* terms = nullptr;     // [head, row]

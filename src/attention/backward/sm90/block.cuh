@@ -13,6 +13,7 @@ using cuda::SwizzledTile;
 
 inline constexpr int consumers = key_rows / wgmma_rows;  // warpgroups
 inline constexpr int consumer_warps = consumers * warps_per_group;
+inline constexpr int consumer_threads = consumers * warpgroup_size;
 inline constexpr int writers = warps_per_group - 2;  // warps, beside the scheduler and the loader
 inline constexpr int threads = (1 + consumers) * warpgroup_size;
 inline constexpr int consumer_registers = 232;
@@ -66,7 +67,7 @@ struct Handover {
     for (int writer = 0; writer < writers; ++writer) {
       vacated[writer].init(1);
       granted[writer].init(1);
-      returned[writer].init(warps_per_group);
+      returned[writer].init(warpgroup_size);
     }
   }
 
@@ -83,11 +84,11 @@ struct Shared {
   using QueryTile = SwizzledTile<shape.query_rows(), shape.head_dim>;
 
   __device__ __forceinline__ void init_barriers() {
-    tile_pipeline.init(1 + writers + consumer_warps);
+    tile_pipeline.init(cuda::warp_size + writers + consumer_threads);
     tile_wanted.init(1);
     key_pipeline.init(consumer_warps);
     value_pipeline.init(consumer_warps);
-    query_pipeline.init(consumer_warps);
+    query_pipeline.init(consumer_threads, cuda::warp_size);
     for (Barrier& barrier : scores_stored) barrier.init(consumer_warps);
     for (Handover& handover : handovers) handover.init();
     publish_barriers();

@@ -39,7 +39,7 @@ class Consumer {
       value_at_.advance();
       shared_.key_pipeline.release(key_at_);
       store_gradients(tile);
-      shared_.tile_pipeline.release(tile_at);
+      shared_.tile_pipeline.release_as_thread(tile_at);
       __syncwarp();
     }
   }
@@ -99,7 +99,7 @@ class Consumer {
     start_dq(dq);
     turns_.pass();
     wait_for_products<1>();
-    shared_.query_pipeline.release(query_at_);
+    shared_.query_pipeline.release_as_thread(query_at_);
     wait_for_product<0>(dq);
     hand_over(dq, tile, step);
     pin(dk_);
@@ -145,10 +145,7 @@ class Consumer {
   // Gives the piece to the step's writer or, at the end of a relay, finishes it.
   __device__ __forceinline__ void hand_over(PieceSums& dq, const Tile& tile, Step step) {
     Handover& handover = shared_.handovers[group_];
-    const auto give_back = [&] {
-      __syncwarp();
-      handover.returned[writer_at_.stage()].arrive_as_warp();
-    };
+    const auto give_back = [&] { handover.returned[writer_at_.stage()].arrive(); };
     const bool closes = arguments_.plan.relays && step.query < uniform(tile.closes_before);
     const auto first = static_cast<unsigned>(
         arguments_.scratch.index(tile.batch, tile.queries.first, tile.first_head + step.member));

@@ -30,7 +30,7 @@ class Loader {
                       .first_query = uniform(posted.first_query),
                       .stride = uniform(posted.stride),
                       .opens_from = uniform(posted.opens_from)};
-      shared_.tile_pipeline.releases(at).arrive_as_warp();
+      shared_.tile_pipeline.releases(at).arrive();
       load(tile);
     }
   }
@@ -109,8 +109,7 @@ class Loader {
       target.shifts[place] = own.shift * std::numbers::log2e_v<float>;
       target.deltas[place] = own.delta;
     }
-    __syncwarp();
-    if (elect_one()) pipeline.expect(query_at_, 2 * sizeof(QueryTile));
+    pipeline.expect(query_at_, 2 * sizeof(QueryTile) / cuda::warp_size);
     __syncwarp();
     query_at_.advance();
   }

@@ -26,8 +26,7 @@ class Writer {
         if (at.stage() == number_) serve(tile, step, at.lap_parity());
         step = Tile::after(step, tile.stride, arguments_.plan.heads);
       }
-      shared_.tile_pipeline.releases(tile_at).arrive();
-      tile_at.advance();
+      shared_.tile_pipeline.release_as_thread(tile_at);
     }
   }
 
