@@ -41,11 +41,9 @@ class Device {
   // Appends the first token that has the largest logit.
   virtual void choose(Sequence sequence, const float* logits, int vocabulary) = 0;
 
-  // Hints to bring weights into the cache while memory would be idle. The first holds up the work
-  // that follows it, and so suits a short pause. The second starts later, but runs beside that
-  // work.
-  virtual void prefetch(std::span<const std::byte> /*weights*/) {}
-  virtual void prefetch_aside(std::span<const std::byte> /*weights*/) {}
+  // A hint. Hopper starts kernels early, wherever there is room, which can place a product's blocks
+  // badly. This holds the next ones back, and meanwhile brings `weights` into the cache.
+  virtual void drain(std::span<const std::byte> /*weights*/) {}
 
   // A function that does `work` each time it is called.
   virtual std::function<void()> record(const std::function<void()>& work) = 0;

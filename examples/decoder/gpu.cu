@@ -1,4 +1,4 @@
-// The first GPU, on which a step is recorded as a CUDA graph.
+// The first GPU, with one stream, on which a step is recorded as a CUDA graph.
 #include <cmath>
 #include <vector>
 
@@ -50,19 +50,17 @@ __global__ void __launch_bounds__(threads)
   if (threadIdx.x == 0) sequence.tokens[(*sequence.length)++] = first;
 }
 
-// A block is one thread, which asks the L2 for a chunk every `pace` cycles. As Treadle's kernels
-// do, it lets the next kernel start early, and does not end before the previous one.
-constexpr unsigned prefetch_blocks = 128, chunk_bytes = 8192;
-__global__ void prefetch_kernel(const std::byte* memory, unsigned chunks, int pace) {
+// A block is one thread. The kernel starts early itself, but lets the next start only once the
+// previous one has finished.
+constexpr unsigned drain_blocks = 128, chunk_bytes = 8192;
+__global__ void drain_kernel(const std::byte* weights, unsigned chunks) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-  long long due = clock64();
   for (size_t chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(memory + chunk * chunk_bytes),
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + chunk * chunk_bytes),
                  "r"(chunk_bytes));
-    for (due += pace; clock64() < due;) continue;
   }
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -70,18 +68,14 @@ class Gpu final : public Device {
  public:
   Gpu() {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "find a GPU");
-    check(cudaStreamCreateWithFlags(&aside_, cudaStreamNonBlocking), "create a stream");
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
     cudaFuncAttributes compiled{};
-    check(cudaFuncGetAttributes(&compiled, prefetch_kernel), "load a kernel");
-    can_prefetch_ = compiled.ptxVersion >= 90;
+    check(cudaFuncGetAttributes(&compiled, drain_kernel), "load a kernel");
+    starts_kernels_early_ = compiled.ptxVersion >= 90;
   }
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
   ~Gpu() override {
     for (void* memory : allocations_) cudaFree(memory);
-    cudaEventDestroy(event_);
-    cudaStreamDestroy(aside_);
     cudaStreamDestroy(stream_);
   }
 
@@ -111,23 +105,21 @@ class Gpu final : public Device {
     check(cudaGetLastError(), "choose a token");
   }
 
-  void prefetch(std::span<const std::byte> weights) override {
-    launch_prefetch(weights, stream_, 0);
-  }
-
-  void prefetch_aside(std::span<const std::byte> weights) override {
-    constexpr int pace = 550;  // about memory's own, so that other kernels' reads meet no queue
-    make_wait(aside_, stream_);
-    launch_prefetch(weights, aside_, pace);
+  void drain(std::span<const std::byte> weights) override {
+    if (!starts_kernels_early_) return;
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        .gridDim = drain_blocks, .blockDim = 1, .stream = stream_, .attrs = &early, .numAttrs = 1};
+    const auto chunks = static_cast<unsigned>(weights.size() / chunk_bytes);
+    check(cudaLaunchKernelEx(&config, drain_kernel, weights.data(), chunks), "drain the GPU");
   }
 
   // Treadle's calls neither allocate nor synchronise, so the strictest mode can capture them.
   std::function<void()> record(const std::function<void()>& work) override {
     cudaGraph_t graph = nullptr;
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal), "begin a graph");
-    make_wait(aside_, stream_);
     work();
-    make_wait(stream_, aside_);
     check(cudaStreamEndCapture(stream_, &graph), "capture a graph");
 
     cudaGraphExec_t instance = nullptr;
@@ -140,27 +132,8 @@ class Gpu final : public Device {
   }
 
  private:
-  void make_wait(cudaStream_t follower, cudaStream_t leader) {
-    check(cudaEventRecord(event_, leader), "record an event");
-    check(cudaStreamWaitEvent(follower, event_), "wait for an event");
-  }
-
-  void launch_prefetch(std::span<const std::byte> weights, cudaStream_t stream, int pace) {
-    if (!can_prefetch_) return;
-    cudaLaunchAttribute starts_early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    starts_early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{.gridDim = prefetch_blocks,
-                                    .blockDim = 1,
-                                    .stream = stream,
-                                    .attrs = &starts_early,
-                                    .numAttrs = stream == stream_ ? 1U : 0U};
-    const auto chunks = static_cast<unsigned>(weights.size() / chunk_bytes);
-    check(cudaLaunchKernelEx(&config, prefetch_kernel, weights.data(), chunks, pace), "prefetch");
-  }
-
-  cudaStream_t stream_ = nullptr, aside_ = nullptr;
-  cudaEvent_t event_ = nullptr;
-  bool can_prefetch_ = false;
+  cudaStream_t stream_ = nullptr;
+  bool starts_kernels_early_ = false;
   std::vector<void*> allocations_;
 };
 

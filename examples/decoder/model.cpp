@@ -14,10 +14,9 @@ using treadle::Tensor;
 // A GPU runs this many steps before the host looks at their tokens, so it seldom waits for one.
 constexpr int gpu_steps_ahead = 16;
 
-// About what a GPU's memory could deliver during a norm, and during each half of attention.
-constexpr size_t norm_pause_bytes = 8 << 20, attention_pause_bytes = 16 << 20;
-
-std::span<const std::byte> start_of(const Tensor& matrix, size_t most_bytes) {
+// As much of a matrix as a GPU's memory delivers while a norm runs.
+std::span<const std::byte> start_of(const Tensor& matrix) {
+  constexpr size_t most_bytes = 4 << 20;
   const treadle_tensor view = matrix.view();
   const size_t bytes = view.shape[0] * view.shape[1] * view.dtype.bits / 8;
   return {static_cast<const std::byte*>(view.data), std::min(bytes, most_bytes)};
@@ -166,8 +165,6 @@ void Model::forward(const State& state, int64_t count, const Call& call) const {
 
     add_and_normalise(layer.attention_norm);
     call(linear, LinearArgs{.x = x, .weight = layer.qkv, .out = qkv});
-    device_.prefetch_aside(start_of(layer.projection, attention_pause_bytes));
-    device_.prefetch_aside(start_of(layer.gate, attention_pause_bytes));
     call(cache_append, CacheAppendArgs{.k = k,
                                        .v = v,
                                        .k_cache = cache.keys,
@@ -184,9 +181,10 @@ void Model::forward(const State& state, int64_t count, const Call& call) const {
                                   .causal = true,
                                   .window_left = config_.window - 1,
                                   .kv_lengths = length});
+    device_.drain({});
     call(linear, LinearArgs{.x = attended_rows, .weight = layer.projection, .out = x});
 
-    device_.prefetch(start_of(layer.up, norm_pause_bytes));
+    device_.drain(start_of(layer.up));
     add_and_normalise(layer.mlp_norm);
     call(gated_linear,
          GatedLinearArgs{.x = x, .w_gate = layer.gate, .w_up = layer.up, .out = gated});
