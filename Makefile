@@ -74,6 +74,7 @@ fuzz: .venv/has-build
 	  ./treadle_fuzzer -max_len=512 -len_control=0 -timeout=20 $(FUZZ_ARGS) corpus
 
 # clang-tidy cannot parse current CUDA, so .cu files are held to nvcc's warnings by WERROR=ON.
+# Its analyzer is kept shallow, or it would take longer than all other checks together.
 lint: .venv/has-build .venv/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -81,7 +82,8 @@ lint: .venv/has-build .venv/has-lint
 	@clang-format --dry-run --Werror $(CODE)
 	$(call configure,$(TEST_BUILD),ON)
 	run-clang-tidy -p $(TEST_BUILD) -j $(JOBS) -quiet -extra-arg=-Wno-unknown-warning-option \
-	  -extra-arg=-Wreserved-identifier '\.(c|cpp)$$'
+	  -extra-arg=-Wreserved-identifier \
+	  $(addprefix -extra-arg=,-Xclang -analyzer-config -Xclang mode=shallow) '\.(c|cpp)$$'
 
 format: .venv/has-lint
 	$(BIN)/ruff format

@@ -21,7 +21,7 @@ void add_signed(float* first, int64_t columns, int64_t pitch, Lookahead& lookahe
   using cpu::Vec;
   constexpr int order = signs.size();
   for (float* column = first; column < first + columns; column += cpu::lanes) {
-    lookahead.advance(order * cpu::lanes);
+    lookahead.advance(int64_t{order} * cpu::lanes);
     std::array<Vec, order> sums;  // NOLINT(*-member-init): the first four inputs set all
     cpu::unroll<order / 4>([&](auto group) TREADLE_INLINE_LAMBDA {
       constexpr int from = 4 * group;
@@ -94,7 +94,7 @@ class Mixer {
       const int order = base_.order;
       const auto add = base_.is_transposed ? signed_adder<true>(order) : signed_adder<false>(order);
       add(first, columns, pitch, lookahead);
-    } else if (columns >= wide_tile * cpu::lanes) {
+    } else if (columns >= int64_t{wide_tile} * cpu::lanes) {
       multiply<wide_tile>(first, columns, pitch, lookahead);
     } else {
       multiply<1>(first, columns, pitch, lookahead);
@@ -104,15 +104,15 @@ class Mixer {
   // Each strip of columns is copied first, since results take its place.
   template <int vectors>
   void multiply(float* first, int64_t columns, int64_t pitch, Lookahead& lookahead) const {
-    constexpr int64_t strip = vectors * cpu::lanes;
+    constexpr int64_t strip = int64_t{vectors} * cpu::lanes;
     const int64_t weights_pitch = padded_order();
     for (float* column = first; column < first + columns; column += strip) {
       for (int from = 0; from < order_; ++from) {
         std::copy_n(column + from * pitch, strip, &inputs_[from * strip]);
       }
       for (int to = 0; to < order_; to += tile_rows) {
-        lookahead.advance(tile_rows * vectors * cpu::lanes);
-        std::array<cpu::Vec, tile_rows * vectors> sums{};
+        lookahead.advance(tile_rows * strip);
+        std::array<cpu::Vec, size_t{tile_rows} * vectors> sums{};
         for (int from = 0; from < order_; ++from) {
           cpu::unroll<tile_rows * vectors>([&](auto at) TREADLE_INLINE_LAMBDA {
             const float weight = weights_[from * weights_pitch + to + at / vectors];
@@ -140,7 +140,7 @@ class Mixer {
       const auto for_each_element = [&](const auto& visit) {
         for (int64_t lane = 0; lane < filled; ++lane) {
           float* column = run + first + lane / segment_ * block + lane % segment_;
-          for (int row = 0; row < order_; ++row) {
+          for (int64_t row = 0; row < order_; ++row) {
             visit(column[row * segment_], row * cpu::lanes + lane);
           }
         }

@@ -42,15 +42,16 @@ struct Plan {
   int blocks() const { return ceil_div(tiles, block_tiles) * row_blocks; }
   int shared_bytes() const { return ring_offset + stages * stage_bytes; }
 
-  // Of a line of the first tile.
-  TREADLE_HOST_DEVICE const uint8_t* start_of(int line) const {
-    return (line < half_lines ? upper : lower) + (line & (half_lines - 1)) * line_stride;
+  // Where a pass starts in a line of the first tile.
+  TREADLE_HOST_DEVICE const uint8_t* start_of(int line, int pass) const {
+    return (line < half_lines ? upper : lower) + (line & (half_lines - 1)) * line_stride +
+           int64_t{pass} * pass_bytes;
   }
 
   // Where in a stage a warp finds its span of a line. One that has none multiplies the first by 0.
   TREADLE_HOST_DEVICE int span_offset(int warp, int line, int pass) const {
     const int own = pass * pass_bytes + warp * span_bytes < used_bytes ? warp : 0;
-    return line * pitch + lead_of(start_of(line) + pass * pass_bytes) + own * span_bytes;
+    return line * pitch + lead_of(start_of(line, pass)) + own * span_bytes;
   }
 
   matmul::Product product;  // without b and up

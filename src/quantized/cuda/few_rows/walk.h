@@ -24,7 +24,7 @@ class Walk {
   }
 
   TREADLE_HOST_DEVICE const uint8_t* start_of(int line) const {
-    return plan_.start_of(line) + tile_ * plan_.tile_stride + pass_ * plan_.pass_bytes;
+    return plan_.start_of(line, pass_) + tile_ * plan_.tile_stride;
   }
 
   // Of each line.
