@@ -323,11 +323,13 @@ def main(pattern: str = "*", share: str = "1/1") -> int:
         other_calls(),
         gradient_calls(),
     )
-    for call in islice(calls, own - 1, None, shares):
-        for failure in failures(call, wanted, ran):
-            print(failure, flush=True)
-            wrong += 1
-    print("ran", *sorted(ran))
+    try:
+        for call in islice(calls, own - 1, None, shares):
+            for failure in failures(call, wanted, ran):
+                print(failure, flush=True)
+                wrong += 1
+    finally:  # racecheck is slow enough to be interrupted
+        print("ran", *sorted(ran), flush=True)
     if missed := wanted - ran:
         print("not reached", *sorted(missed))
     return 1 if wrong or not ran else 0
