@@ -34,6 +34,10 @@ RANDOM = np.random.default_rng(0)
 TOLERANCE = 4e-3  # of the largest result; a few roundings of float16
 INT8_TOLERANCE = 1 / 127 + TOLERANCE  # a value near a tie may take either code
 
+# These kernels read what a product has stored by TMA, which initcheck takes for unwritten. They get
+# memory full of NaN, so that the comparison finds any read of what truly is.
+CHAINS = ("cublaslt", "_staged", "_two_step", "_expanded")
+
 
 def normal(*shape: int) -> Any:
     return RANDOM.standard_normal(shape).astype(np.float16)
@@ -263,6 +267,12 @@ def to_host(value: Any) -> Any:
     return cupy.asnumpy(value)
 
 
+def allocate_nans(size: int) -> Any:
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+    memory.memset(0xFF, size)
+    return memory
+
+
 def result_of(name: str, arrays: list[Any], options: dict[str, Any]) -> Any:
     """The first output, or all that a call writes. It writes to copies of its arguments."""
     if name == "cache_append" or options.keys() & {"out", "residual"}:
@@ -298,7 +308,8 @@ def failures(call: Call, wanted: set[str], ran: set[str]) -> Iterator[str]:
     expected = result_of(*call)
     tolerance = INT8_TOLERANCE if name == "hadamard_quantize" else TOLERANCE
     for kernel in kernels:
-        result = result_of(name, gpu_arrays, gpu_options | {"kernel": kernel})
+        with cupy.cuda.using_allocator(allocate_nans if kernel.endswith(CHAINS) else None):
+            result = result_of(name, gpu_arrays, gpu_options | {"kernel": kernel})
         ran.add(f"{name}:{kernel}")
         if not np.abs(result - expected).max() <= tolerance * np.abs(expected).max():
             yield f"{kernel} differs from the CPU: {name} {arrays[0].shape} {list(options)}"

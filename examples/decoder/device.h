@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <span>
 #include <stdexcept>
 
 namespace decoder {
@@ -40,10 +39,6 @@ class Device {
 
   // Appends the first token that has the largest logit.
   virtual void choose(Sequence sequence, const float* logits, int vocabulary) = 0;
-
-  // A hint. Hopper starts kernels early, wherever there is room, which can place a product's blocks
-  // badly. This holds the next ones back, and meanwhile brings `weights` into the cache.
-  virtual void drain(std::span<const std::byte> /*weights*/) {}
 
   // A function that does `work` each time it is called.
   virtual std::function<void()> record(const std::function<void()>& work) = 0;

@@ -50,28 +50,9 @@ __global__ void __launch_bounds__(threads)
   if (threadIdx.x == 0) sequence.tokens[(*sequence.length)++] = first;
 }
 
-// A block is one thread. The kernel starts early itself, but lets the next start only once the
-// previous one has finished.
-constexpr unsigned drain_blocks = 128, chunk_bytes = 8192;
-__global__ void drain_kernel(const std::byte* weights, unsigned chunks) {
-#if __CUDA_ARCH__ >= 900
-  for (size_t chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + chunk * chunk_bytes),
-                 "r"(chunk_bytes));
-  }
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 class Gpu final : public Device {
  public:
-  Gpu() {
-    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "find a GPU");
-    cudaFuncAttributes compiled{};
-    check(cudaFuncGetAttributes(&compiled, drain_kernel), "load a kernel");
-    starts_kernels_early_ = compiled.ptxVersion >= 90;
-  }
+  Gpu() { check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "find a GPU"); }
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
   ~Gpu() override {
@@ -105,16 +86,6 @@ class Gpu final : public Device {
     check(cudaGetLastError(), "choose a token");
   }
 
-  void drain(std::span<const std::byte> weights) override {
-    if (!starts_kernels_early_) return;
-    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{
-        .gridDim = drain_blocks, .blockDim = 1, .stream = stream_, .attrs = &early, .numAttrs = 1};
-    const auto chunks = static_cast<unsigned>(weights.size() / chunk_bytes);
-    check(cudaLaunchKernelEx(&config, drain_kernel, weights.data(), chunks), "drain the GPU");
-  }
-
   // Treadle's calls neither allocate nor synchronise, so the strictest mode can capture them.
   std::function<void()> record(const std::function<void()>& work) override {
     cudaGraph_t graph = nullptr;
@@ -133,7 +104,6 @@ class Gpu final : public Device {
 
  private:
   cudaStream_t stream_ = nullptr;
-  bool starts_kernels_early_ = false;
   std::vector<void*> allocations_;
 };
 

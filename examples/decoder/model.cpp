@@ -14,14 +14,6 @@ using treadle::Tensor;
 // A GPU runs this many steps before the host looks at their tokens, so it seldom waits for one.
 constexpr int gpu_steps_ahead = 16;
 
-// As much of a matrix as a GPU's memory delivers while a norm runs.
-std::span<const std::byte> start_of(const Tensor& matrix) {
-  constexpr size_t most_bytes = 4 << 20;
-  const treadle_tensor view = matrix.view();
-  const size_t bytes = view.shape[0] * view.shape[1] * view.dtype.bits / 8;
-  return {static_cast<const std::byte*>(view.data), std::min(bytes, most_bytes)};
-}
-
 template <class T>
 T* allocate(Device& device, int64_t count) {
   return reinterpret_cast<T*>(device.allocate(count * sizeof(T)));
@@ -181,10 +173,8 @@ void Model::forward(const State& state, int64_t count, const Call& call) const {
                                   .causal = true,
                                   .window_left = config_.window - 1,
                                   .kv_lengths = length});
-    device_.drain({});
     call(linear, LinearArgs{.x = attended_rows, .weight = layer.projection, .out = x});
 
-    device_.drain(start_of(layer.up));
     add_and_normalise(layer.mlp_norm);
     call(gated_linear,
          GatedLinearArgs{.x = x, .w_gate = layer.gate, .w_up = layer.up, .out = gated});

@@ -1,4 +1,6 @@
 // Products with up to 16 rows, which take as long as reading the weights does.
+#include <algorithm>
+
 #include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
 #include "matmul/cuda/few_rows/warp.cuh"
@@ -54,7 +56,7 @@ __device__ __forceinline__ void finish(const Plan& plan, const Corner& corner,
 // Warps have no second set of registers to load into: others compute while they wait.
 template <class Weight, class Input, int groups>
 __global__ void __launch_bounds__(threads, blocks_per_sm)
-    few_rows_kernel(const __grid_constant__ Plan plan) {
+    few_rows_kernel(const __grid_constant__ Plan plan, unsigned first_wave) {
 #if __CUDA_ARCH__ >= 800
   constexpr int tiles = tiles_of(sizeof(Input), groups);
   __shared__ WarpSums<groups, tiles> sums;
@@ -71,6 +73,7 @@ __global__ void __launch_bounds__(threads, blocks_per_sm)
   Warp<Weight, Input, groups, tiles> warp(
       plan.problem.first.shifted(offsets),
       column + (index >> plan.log_splits << plan.log_warp_columns));
+  if (blockIdx.x < first_wave && own_depth == 0) warp.prefetch();
   cuda::wait_for_previous_kernel();
 #pragma unroll 1
   for (int first = own_depth; first < static_cast<int>(plan.problem.first.depth); first += stride) {
@@ -83,16 +86,30 @@ __global__ void __launch_bounds__(threads, blocks_per_sm)
 #endif
 }
 
-using Entry = void (*)(Plan);
+using Entry = void (*)(Plan, unsigned);
 
 // For a's of the weights' type and of float, with one group of rows and with two.
 template <class Weight>
 constexpr Entry entries[] = {few_rows_kernel<Weight, Weight, 1>, few_rows_kernel<Weight, Weight, 2>,
                              few_rows_kernel<Weight, float, 1>, few_rows_kernel<Weight, float, 2>};
 
+// Loads in flight take room in the L1, so the kernel asks for no more shared memory than it needs.
+// Otherwise, when it starts early, it inherits the small L1 of the kernel before it.
+void load(Entry entry) {
+  constexpr int reserved_bytes = 1 << 10;
+  cuda::load_kernel(entry);
+  cudaFuncAttributes attributes{};
+  cuda::check_status(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
+  const int bytes = blocks_per_sm * (static_cast<int>(attributes.sharedSizeBytes) + reserved_bytes);
+  const int percent = std::min(100, ceil_div(100 * bytes, cuda::shared_bytes_per_sm()));
+  cuda::check_status(
+      cudaFuncSetAttribute(entry, cudaFuncAttributePreferredSharedMemoryCarveout, percent),
+      "load a kernel");
+}
+
 void prepare() {
-  for (const Entry entry : entries<cuda::Float16>) cuda::load_kernel(entry);
-  for (const Entry entry : entries<cuda::BFloat16>) cuda::load_kernel(entry);
+  for (const Entry entry : entries<cuda::Float16>) load(entry);
+  for (const Entry entry : entries<cuda::BFloat16>) load(entry);
 }
 
 void run(const Problem& problem, const Launch& launch) {
@@ -105,13 +122,16 @@ void run(const Problem& problem, const Launch& launch) {
     cuda::launch_kernel(
         own[(product.is_mixed() ? 2 : 0) + slice.groups() - 1],
         {.blocks = static_cast<unsigned>(slice.blocks()), .threads = threads, .starts_early = true},
-        launch, slice);
+        launch, slice, static_cast<unsigned>(blocks_per_sm * launch.device().multiprocessors));
   }
 }
 
 bool suits(const Problem& problem, const Device& device) {
   const Plan plan(problem);
   if (sm90_thin.refusal(problem, device) == nullptr && sm90_thin.suits(problem, device)) {
+    // A model's steps are quicker if all their products take one kernel.
+    if (plan.problem.first.rows == 1)
+      return 8 * plan.blocks() >= 7 * int64_t{device.multiprocessors};
     return plan.groups() == 1 && plan.blocks() > blocks_per_sm * device.multiprocessors;
   }
   const bool rounds = problem.first.precision != Precision::exact;  // and so has faster kernels
