@@ -37,7 +37,7 @@ struct Grid {
   unsigned cluster = 1;  // blocks in a cluster; sm_90 and later
 
   // Lets the kernel start while the one before it on the stream is finishing. The kernel must then
-  // call `wait_for_previous_kernel` before it touches global memory.
+  // call `wait_for_previous_kernel` before it reads or writes global memory; it may prefetch.
   bool starts_early = false;
 };
 

@@ -86,7 +86,7 @@ class Cursor {
   uint32_t count_ = 0;
 };
 
-// The barriers of a ring with one loading thread and several reading warps.
+// The barriers of a ring with one loading thread or warp, and several reading warps.
 template <int stages>
 class Pipeline {
  public:
