@@ -158,7 +158,8 @@ void multiply_columns(const Problem& problem, int64_t begin, int64_t end) {
   const int64_t rows = problem.rows;
   const int64_t depth = summed_depth(problem.weight);
   const bool is_exl3 = problem.format() == Format::exl3;
-  const int inputs = is_exl3 ? problem.projections() : 1;  // each EXL3 weight has its own suh
+  const int projections = problem.is_gated ? 2 : 1;
+  const int inputs = is_exl3 ? projections : 1;  // each EXL3 weight has its own suh
   const int64_t pitch = depth + cache_line_bytes / sizeof(float);  // off a power of two
   const Scratch<float> memory(rows * (inputs * pitch + 2 * strip_columns));
   const Floats x[] = {{memory.data(), pitch}, {&memory[(inputs - 1) * rows * pitch], pitch}};
@@ -170,7 +171,7 @@ void multiply_columns(const Problem& problem, int64_t begin, int64_t end) {
 
   for (int64_t column = begin; column < end; column += strip_columns) {
     const matmul::Block strip{0, rows, column, std::min(strip_columns, end - column)};
-    for (int index = 0; index < problem.projections(); ++index) {
+    for (int index = 0; index < projections; ++index) {
       std::fill(sums[index].data, sums[index].row(rows), 0.0F);
       (is_exl3 ? sum_tiles : sum_blocks)(problem.projection(index), x[index], strip, sums[index]);
     }

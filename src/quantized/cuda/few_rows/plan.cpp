@@ -59,7 +59,7 @@ Plan::Plan(const Problem& problem, const Device& device)
   tile_stride = tile_columns * line_stride;
   span_bytes = shape_of(weight.type).span_bytes;
   used_bytes = static_cast<int>(problem.depth * span_bytes / span_depth);
-  last_padding = round_up(used_bytes, span_bytes) - used_bytes;
+  last_padding = static_cast<int>(ceil_div(problem.depth, span_depth)) * span_bytes - used_bytes;
 
   // The fewest passes, and then the most blocks on a multiprocessor, that leave room for a ring.
   // A lone block needs three stages to keep memory busy; several cover each other's gaps.
