@@ -134,7 +134,7 @@ void launch_slices(const Problem& problem, int width, int steps_per_tile, const 
 // For kernels whose tiles take all the shared memory that a problem needs.
 template <class... Arguments>
 void load_with_all_shared_memory(void (*kernel)(Arguments...)) {
-  cuda::load_kernel(kernel, cuda::shared_bytes_per_sm() - reserved_shared_bytes);
+  cuda::load_kernel(kernel, cuda::shared_bytes_per_sm() - cuda::reserved_shared_bytes);
 }
 
 inline const char* refuse_dense(const Problem& problem) {

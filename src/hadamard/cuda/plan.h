@@ -7,16 +7,14 @@
 
 #include "core/device.h"
 #include "core/integer.h"
+#include "cuda/shared_memory.h"
 #include "hadamard/problem.h"
 
 namespace treadle::hadamard {
 
-// What the driver keeps of a multiprocessor's shared memory for each thread block.
-inline constexpr int reserved_shared_bytes = 1024;
-
 // How many thread blocks a multiprocessor's shared memory holds.
 inline int blocks_in_shared_memory(const Device& device, int shared_bytes) {
-  return device.shared_bytes_per_sm / (shared_bytes + reserved_shared_bytes);
+  return device.shared_bytes_per_sm / (shared_bytes + cuda::reserved_shared_bytes);
 }
 
 // How many a device holds at once, if a multiprocessor has registers for `by_registers`.

@@ -101,7 +101,8 @@ TEST(GgufSpans, EveryPlanFitsItsGpu) {
             const Plan plan(problem, device);
             ASSERT_GE(plan.stages, 2);
             ASSERT_LE(plan.warps, most_warps);
-            ASSERT_LE(plan.shared_bytes() + reserved_shared_bytes, device.shared_bytes_per_sm);
+            ASSERT_LE(plan.shared_bytes() + cuda::reserved_shared_bytes,
+                      device.shared_bytes_per_sm);
             ASSERT_GE(plan.passes * plan.warps * span_depth, depth);
             ASSERT_LT((plan.passes - 1) * plan.warps * span_depth, depth);
             ASSERT_EQ(plan.pitch % (2 * chunk_bytes), chunk_bytes);

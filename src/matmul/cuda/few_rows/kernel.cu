@@ -3,6 +3,7 @@
 
 #include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/shared_memory.h"
 #include "matmul/cuda/few_rows/warp.cuh"
 #include "matmul/cuda/finish.cuh"
 #include "matmul/kernels.h"
@@ -96,11 +97,11 @@ constexpr Entry entries[] = {few_rows_kernel<Weight, Weight, 1>, few_rows_kernel
 // Loads in flight take room in the L1, so the kernel asks for no more shared memory than it needs.
 // Otherwise, when it starts early, it inherits the small L1 of the kernel before it.
 void load(Entry entry) {
-  constexpr int reserved_bytes = 1 << 10;
   cuda::load_kernel(entry);
   cudaFuncAttributes attributes{};
   cuda::check_status(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
-  const int bytes = blocks_per_sm * (static_cast<int>(attributes.sharedSizeBytes) + reserved_bytes);
+  const int bytes =
+      blocks_per_sm * (static_cast<int>(attributes.sharedSizeBytes) + cuda::reserved_shared_bytes);
   const int percent = std::min(100, ceil_div(100 * bytes, cuda::shared_bytes_per_sm()));
   cuda::check_status(
       cudaFuncSetAttribute(entry, cudaFuncAttributePreferredSharedMemoryCarveout, percent),

@@ -131,7 +131,7 @@ auto kernel_for(int groups, bool has_bulk_copies) {
 }
 
 void prepare() {
-  const int most_shared_bytes = cuda::shared_bytes_per_sm() - reserved_shared_bytes;
+  const int most_shared_bytes = cuda::shared_bytes_per_sm() - cuda::reserved_shared_bytes;
   for_each_reader([&]<class Reader>() {
     for (const int groups : {1, 2}) {
       cuda::load_kernel(kernel_for<Reader>(groups, false), most_shared_bytes);

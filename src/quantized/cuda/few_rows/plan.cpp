@@ -91,7 +91,7 @@ void Plan::share_out(int resident, const Device& device) {
   ring_offset = totals_offset + block_tiles * tile_bytes;
   pitch = (ceil_div(pass_bytes + (is_ragged ? chunk_bytes : 0), chunk_bytes) | 1) * chunk_bytes;
   stage_bytes = tile_lines * pitch + chunk_bytes;
-  const int room = device.shared_bytes_per_sm / resident - reserved_shared_bytes;
+  const int room = device.shared_bytes_per_sm / resident - cuda::reserved_shared_bytes;
   stages = std::min(most_stages, (room - ring_offset) / stage_bytes);
   last_stage_offset = (stages - 1) * stage_bytes;
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/device.h"
+#include "cuda/shared_memory.h"
 #include "cuda/walk.h"
 #include "quantized/cuda/few_rows/spans.h"
 #include "quantized/problem.h"
@@ -19,7 +20,6 @@ inline constexpr int group_sums = tile_lines * group_rows;
 inline constexpr int chunk_bytes = 16;
 inline constexpr int gathered_warps = 4;  // whose sums are read at a time
 inline constexpr int most_stages = 4;
-inline constexpr int reserved_shared_bytes = 1 << 10;  // the system's, for each block
 
 // Where the sum of a line and a row lies among a tile's: as the tensor cores deal them to lanes.
 TREADLE_HOST_DEVICE constexpr int place_of_sum(int line, int row) {
