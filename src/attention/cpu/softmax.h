@@ -65,9 +65,8 @@ class LaneBands {
   int plain_key_end() const { return key_ends_[0]; }
 
   TREADLE_INLINE Vec apply(Vec scores, Ints keys) const {
-    return (keys >= key_begins_) & (keys < key_ends_)
-               ? scores
-               : splat(-std::numeric_limits<float>::infinity());
+    const Ints is_visible = (keys >= key_begins_) & (keys < key_ends_);
+    return is_visible ? scores : splat(-std::numeric_limits<float>::infinity());
   }
 
  private:

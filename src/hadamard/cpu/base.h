@@ -11,7 +11,7 @@
 #include "hadamard/problem.h"
 #include "hadamard/signs.h"
 
-namespace treadle::hadamard::inline TREADLE_ISA {
+namespace treadle::hadamard::TREADLE_ISA {
 
 // Applies a built-in base in place, to `order` rows that lie `pitch` floats apart. Four inputs have
 // only eight signed sums, up to an overall sign, and all rows share them: 9 additions a result for
@@ -158,4 +158,4 @@ class Mixer {
   cpu::Scratch<float> inputs_;   // one strip
 };
 
-}  // namespace treadle::hadamard::inline TREADLE_ISA
+}  // namespace treadle::hadamard::TREADLE_ISA

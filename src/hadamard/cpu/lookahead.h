@@ -6,7 +6,7 @@
 #include "cpu/scratch.h"
 #include "cpu/vector.h"
 
-namespace treadle::hadamard::inline TREADLE_ISA {
+namespace treadle::hadamard::TREADLE_ISA {
 
 // Fetches the lines of the next run's inputs and results, evenly over all the passes of this one.
 class Lookahead {
@@ -37,4 +37,4 @@ class Lookahead {
   int64_t fetched_ = 0;
 };
 
-}  // namespace treadle::hadamard::inline TREADLE_ISA
+}  // namespace treadle::hadamard::TREADLE_ISA

@@ -10,7 +10,7 @@
 #include "hadamard/kernels.h"
 #include "hadamard/quantizer.h"
 
-namespace treadle::hadamard::inline TREADLE_ISA {
+namespace treadle::hadamard::TREADLE_ISA {
 namespace {
 
 using cpu::lanes;
@@ -306,4 +306,4 @@ void run(const Problem& problem, const Launch& launch) {
 
 TREADLE_DEFINE_CPU_ROW(vector, .run = run);
 
-}  // namespace treadle::hadamard::inline TREADLE_ISA
+}  // namespace treadle::hadamard::TREADLE_ISA
