@@ -1,4 +1,4 @@
-#include "cuda/context.h"
+#include "cuda/runtime.h"
 
 namespace treadle::cuda {
 namespace {

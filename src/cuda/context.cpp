@@ -98,6 +98,8 @@ void Context::check(void* stream) {
           "an attention call got cu_seqlens that are negative, decrease, or pass the last row");
 }
 
+Fault* fault_flag_of(const Launch& launch) { return context_of(launch).fault_flag(); }
+
 int shared_bytes_per_sm() {
   int device = 0;
   int bytes = 0;

@@ -1,18 +1,13 @@
 // A context on a CUDA device.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <memory>
 
 #include "core/context.h"
-#include "core/fault.h"
 #include "cuda/blas.h"
+#include "cuda/runtime.h"
 
 namespace treadle::cuda {
-
-// A kernel stores what it finds wrong in `fault_flag()`.
-using treadle::Fault;
 
 // Lets this thread allocate while one of its streams is being captured, which is when a framework
 // may first ask for a context.
@@ -51,21 +46,8 @@ class Context final : public treadle_context {
 
 int device_count() noexcept;
 
-// `Device::code_version` of the current device.
-int code_version();
-
-// Of the current device. A block can have 1 KB less, from Ampere on.
-int shared_bytes_per_sm();
-
-// Throws unless `status` is success. `action` completes "could not ...".
-void check_status(cudaError_t status, const char* action);
-
 inline const Context& context_of(const Launch& launch) {
   return static_cast<const Context&>(launch.context);
-}
-
-inline cudaStream_t stream_of(const Launch& launch) {
-  return static_cast<cudaStream_t>(launch.stream);
 }
 
 }  // namespace treadle::cuda

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "cuda/context.h"
+#include "cuda/runtime.h"
 
 namespace treadle::cuda {
 

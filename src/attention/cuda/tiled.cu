@@ -237,7 +237,7 @@ void run(const Problem& problem, const Launch& launch) {
                 .slots = Slots<side>(problem).count(),
                 .sign = is_flat ? 0 : std::copysign(1.0F, problem.scale),
                 .magnitude = is_flat ? 1 : std::abs(problem.scale),
-                .fault = cuda::context_of(launch).fault_flag()};
+                .fault = cuda::fault_flag_of(launch)};
   if (problem.scores.any()) {
     params.sign = problem.scale;
     params.magnitude = 1;

@@ -31,7 +31,7 @@ void run(const Problem& problem, const Launch& launch, int most_queries) {
                 reinterpret_cast<float*>(workspace + Parts::seam_bytes(launch.device()))},
       .score_scale = scales_last ? 1 : problem.scale,
       .softmax_scale = static_cast<float>((scales_last ? problem.scale : 1) * std::numbers::log2e),
-      .fault = cuda::context_of(launch).fault_flag()};
+      .fault = cuda::fault_flag_of(launch)};
 
   cuda::launch_kernel(decode_kernel<head_dim>,
                       {.blocks = static_cast<unsigned>(plan.blocks),

@@ -144,7 +144,7 @@ void run(const Problem& problem, const Launch& launch) {
       int64_t{problem.call.batch} * problem.call.heads * ceil_div(problem.queries, tile_rows);
   const cuda::Grid grid{.blocks = static_cast<unsigned>(std::min(jobs, max_blocks)),
                         .threads = warp_size};
-  cuda::launch_kernel(two_pass, grid, launch, problem, jobs, cuda::context_of(launch).fault_flag());
+  cuda::launch_kernel(two_pass, grid, launch, problem, jobs, cuda::fault_flag_of(launch));
 }
 
 }  // namespace

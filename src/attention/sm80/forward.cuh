@@ -56,7 +56,7 @@ void launch_forward(const Problem& problem, const Launch& launch) {
                             .scales = Scales(problem),
                             .in_chunks = InChunks(problem),
                             .group_size = static_cast<unsigned>(problem.group_size()),
-                            .fault = cuda::context_of(launch).fault_flag()};
+                            .fault = cuda::fault_flag_of(launch)};
   cuda::launch_kernel(forward_kernel<Element, Variant>,
                       {.blocks = arguments.jobs.count(),
                        .threads = shape.threads(),

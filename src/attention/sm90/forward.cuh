@@ -59,7 +59,7 @@ void launch_forward(const Problem& problem, const Launch& launch, int left_out =
       .tiles = static_cast<unsigned>(tiles),
       .scales = Scales(problem),
       .box_rows = box_rows,
-      .fault = cuda::context_of(launch).fault_flag()};
+      .fault = cuda::fault_flag_of(launch)};
   if (needs_queue) open_queue(arguments.queue, arguments.schedule, slots, launch);
   cuda::launch_kernel(problem.dtype == DType::float16 ? forward_kernel<cuda::Float16, Variant>
                                                       : forward_kernel<cuda::BFloat16, Variant>,

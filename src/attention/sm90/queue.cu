@@ -60,7 +60,7 @@ void prepare_queue_kernels() {
 void open_queue(Queue* queue, const Schedule& schedule, int capacity, const Launch& launch) {
   if (schedule.has_slots()) {
     cuda::launch_kernel(open_slotted_queue, {.threads = slot_threads, .starts_early = true}, launch,
-                        queue, schedule, capacity, cuda::context_of(launch).fault_flag());
+                        queue, schedule, capacity, cuda::fault_flag_of(launch));
   } else {
     cuda::launch_kernel(open_bare_queue, {.starts_early = true}, launch, queue);
   }

@@ -248,7 +248,7 @@ void run(const Problem& problem, const Launch& launch) {
                         .first_token = static_cast<uint32_t>(first),
                         .length = cuda::Divisor(static_cast<uint32_t>(problem.length)),
                         .page_size = cuda::Divisor(std::max(static_cast<uint32_t>(page_size), 1U)),
-                        .fault = cuda::context_of(launch).fault_flag()};
+                        .fault = cuda::fault_flag_of(launch)};
     const cuda::Grid grid{.blocks = params.k.blocks + params.v.blocks + params.q.blocks,
                           .threads = threads,
                           .starts_early = true};

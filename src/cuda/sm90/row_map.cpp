@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "core/error.h"
-#include "cuda/context.h"
+#include "cuda/runtime.h"
 
 namespace treadle::cuda::sm90 {
 namespace {

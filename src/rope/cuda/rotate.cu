@@ -93,7 +93,7 @@ void turn_pairs(const Problem& problem, const Launch& launch) {
                             .angles = problem.angles,
                             .interleaved = problem.interleaved,
                             .reversed = problem.reversed,
-                            .fault = cuda::context_of(launch).fault_flag(),
+                            .fault = cuda::fault_flag_of(launch),
                             .walk = {slice.loops, width}};
     cuda::launch_kernel(turn_kernel<Element, width>, grid_for(params.walk.packs()), launch, params);
   });

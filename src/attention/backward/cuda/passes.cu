@@ -295,7 +295,7 @@ void start_pass(const Problem& problem, const Scratch& scratch, const Launch& la
                       .in_packs = is_in_packs(forward.out, forward.out_dtype, forward.value_dim) &&
                                   is_in_packs(problem.d_out, forward.out_dtype, forward.value_dim),
                       .job_heads = job_heads,
-                      .fault = cuda::context_of(launch).fault_flag()};
+                      .fault = cuda::fault_flag_of(launch)};
   cuda::launch_kernel(start_rows, grid_for(slots * ceil_div(forward.heads, job_heads)), launch,
                       params);
 }

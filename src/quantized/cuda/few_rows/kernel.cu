@@ -1,5 +1,4 @@
 // Products of a few rows with GGUF weights, which are decoded in registers.
-#include "cuda/context.h"
 #include "cuda/launch.cuh"
 #include "quantized/cuda/few_rows/bulk_ring.cuh"
 #include "quantized/cuda/few_rows/chunk_ring.cuh"
