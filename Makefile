@@ -83,7 +83,7 @@ lint: .venv/has-build .venv/has-lint
 	$(call configure,$(TEST_BUILD),ON)
 	run-clang-tidy -p $(TEST_BUILD) -j $(JOBS) -quiet -extra-arg=-Wno-unknown-warning-option \
 	  -extra-arg=-Wreserved-identifier \
-	  $(addprefix -extra-arg=,-Xclang -analyzer-config -Xclang mode=shallow) '\.(c|cpp)$$'
+	  $(addprefix -extra-arg=,-Xclang -analyzer-config -Xclang mode=shallow) '\.(c|cpp|cxx)$$'
 
 format: .venv/has-lint
 	$(BIN)/ruff format

@@ -2,10 +2,23 @@
 
 # CPU kernels are checked for the widest instruction set alone. Only the headers of src/cpu differ
 # between the sets, and the vector tests' probes include those once for each.
-set(plainer_sets ${TREADLE_CPU_SETS})
-list(POP_BACK plainer_sets)
-foreach(isa IN LISTS plainer_sets)
+foreach(isa IN LISTS TREADLE_CPU_SETS)
   set_target_properties(treadle_${isa} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endforeach()
+list(GET TREADLE_CPU_SETS -1 widest_set)
+get_target_property(kernels treadle_${widest_set} SOURCES)
+add_library(treadle_cpu_kernels OBJECT EXCLUDE_FROM_ALL ${kernels})  # never built
+treadle_use_instruction_set(treadle_cpu_kernels ${widest_set})
+
+# The kernels of one folder reuse private names, so a batch takes at most one file from each.
+foreach(kernel IN LISTS kernels)
+  cmake_path(GET kernel PARENT_PATH folder)
+  if(NOT folder STREQUAL previous_folder)
+    set(batch 0)
+  endif()
+  treadle_compile_together(treadle_cpu_kernels ${batch} ${kernel})
+  math(EXPR batch "${batch} + 1")
+  set(previous_folder ${folder})
 endforeach()
 
 # A GPU kernel's .h files are plain C++, but often only .cu files include them, which clang-tidy

@@ -8,6 +8,6 @@ add_compile_options($<$<CONFIG:>:-O3>)
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-fno-fast-math>)
 string(REGEX REPLACE "--?use_fast_math" "" CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS}")
 
-# Files reuse private names, and each has its own instruction set or GPU architectures.
+# Kernels reuse private names, and each has its own instruction set or GPU architectures.
 set(CMAKE_UNITY_BUILD OFF)
 set(CMAKE_CUDA_SEPARABLE_COMPILATION OFF)

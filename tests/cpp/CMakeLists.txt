@@ -4,11 +4,10 @@ find_package(Threads REQUIRED)
 # Tests of the library's internals.
 file(GLOB internal_tests CONFIGURE_DEPENDS internal/*_test.cpp)
 add_executable(treadle_internal_tests ${internal_tests})
+treadle_compile_in_batches(treadle_internal_tests)
 target_link_libraries(treadle_internal_tests PRIVATE
   "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_internal>" GTest::gmock_main)
-if(TREADLE_SANITIZE)
-  target_precompile_headers(treadle_internal_tests PRIVATE <gmock/gmock.h> <random>)
-endif()
+target_compile_options(treadle_internal_tests PRIVATE $<$<CONFIG:Release>:-O1>)  # quicker to compile
 add_test(NAME internal COMMAND treadle_internal_tests)
 
 # The vector vocabulary. Its probes are linked after the common code and plainest first, for the
@@ -54,6 +53,7 @@ if(TREADLE_WITH_CUDA)
   target_include_directories(treadle_abi_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(treadle_abi_tests PRIVATE ${TREADLE_CUDART} ${CMAKE_DL_LIBS})
 endif()
+treadle_compile_in_batches(treadle_abi_tests)
 add_test(NAME abi COMMAND treadle_abi_tests)
 
 # The rest is about the library as it ships.

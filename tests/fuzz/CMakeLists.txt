@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 add_library(treadle_trial STATIC
   arena.cpp attention.cpp call.cpp products.cpp rowwise.cpp tensors.cpp trial.cpp)
+treadle_compile_in_batches(treadle_trial)
 target_link_libraries(treadle_trial PUBLIC treadle)
 
 # It describes GPUs of its own, which takes the internal context. `make pack` leaves it behind.

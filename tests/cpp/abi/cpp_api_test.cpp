@@ -16,9 +16,13 @@ using Floats = std::vector<float>;
 Tensor view(const Floats& values, const Sizes& shape) { return {values.data(), float32, shape}; }
 Tensor view(const Floats& values) { return view(values, {std::ssize(values)}); }
 
-auto is_near(const Floats& values) { return testing::Pointwise(testing::FloatNear(1e-5F), values); }
+auto is_near(const Floats& values) {
+  return ::testing::Pointwise(::testing::FloatNear(1e-5F), values);
+}
 
-auto throws(const char* words) { return testing::ThrowsMessage<Error>(testing::HasSubstr(words)); }
+auto throws(const char* words) {
+  return ::testing::ThrowsMessage<Error>(::testing::HasSubstr(words));
+}
 
 TEST(CppApi, Attention) {
   const Context context;
@@ -49,7 +53,7 @@ TEST(CppApi, Attention) {
 }
 
 // One query of 1 and four keys, to which each test adds an option.
-struct CppAttentionOptions : testing::Test {
+struct CppAttentionOptions : ::testing::Test {
   Floats q{1};
   Floats k{0, 0, 0, 0};
   Floats v{1, 2, 4, 9};
@@ -249,7 +253,7 @@ TEST(CppApi, Exl3Weights) {
   constexpr float value = -238.0F / 131072;
   Floats z(size_t{128} * 128);
   dequantize(Context(), {.weight = weight, .out = view(z, {128, 128}), .rotated = true});
-  EXPECT_THAT(z, testing::Each(value));
+  EXPECT_THAT(z, ::testing::Each(value));
   Floats dense(2);
   dequantize(Context(), {.weight = weight, .out = view(dense, {1, 2})});
   EXPECT_THAT(dense, is_near({2 * 128 * value, 0}));
@@ -521,7 +525,7 @@ TEST(CppApi, ThrowsTheStatusAndTheMessage) {
     ADD_FAILURE() << "nothing was thrown";
   } catch (const Error& error) {
     EXPECT_EQ(error.status(), TREADLE_INVALID_AXIS);
-    EXPECT_THAT(error.what(), testing::StartsWith("glu: "));
+    EXPECT_THAT(error.what(), ::testing::StartsWith("glu: "));
   }
   EXPECT_THAT([] { Context(cpu, -1); }, throws("threads is -1"));
   EXPECT_THAT([] { Sizes({1, 1, 1, 1, 1, 1, 1, 1, 1}); }, throws("has 9 axes"));
