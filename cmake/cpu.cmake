@@ -26,6 +26,10 @@ endif()
 set(treadle_avx2_flags -mavx2 -mfma -mf16c)
 set(treadle_avx512_flags ${treadle_avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
+# Parsed once for each set. Not AVX-512's intrinsics, which need the pragmas in src/cpu/vector.h.
+set(slow_headers <algorithm> <array> <atomic> <cmath> <span> <stdexcept> <string>)
+set(slow_avx2_headers <immintrin.h>)
+
 # Compiles a target's files for one instruction set. Only cpu::fma fuses a multiply with an add, so
 # a result does not depend on what the compiler inlines or unrolls.
 function(treadle_use_instruction_set target isa)
@@ -41,6 +45,7 @@ endfunction()
 foreach(isa IN LISTS TREADLE_KERNEL_SETS)
   add_library(treadle_${isa} STATIC)
   treadle_use_instruction_set(treadle_${isa} ${isa})
+  target_precompile_headers(treadle_${isa} PRIVATE ${slow_headers} ${slow_${isa}_headers})
   target_link_libraries(treadle_internal INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_${isa}>")
 endforeach()
 

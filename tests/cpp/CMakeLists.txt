@@ -14,10 +14,12 @@ add_test(NAME internal COMMAND treadle_internal_tests)
 # reason that cmake/cpu.cmake gives.
 add_executable(treadle_vector_tests vectors/vectors_test.cpp
   ${PROJECT_SOURCE_DIR}/src/core/device.cpp ${PROJECT_SOURCE_DIR}/src/cpu/device.cpp)
+treadle_compile_in_batches(treadle_vector_tests)
 target_link_libraries(treadle_vector_tests PRIVATE treadle_settings GTest::gtest_main)
 foreach(isa IN LISTS TREADLE_CPU_SETS)
   add_library(treadle_${isa}_probe OBJECT vectors/probe.cpp ${PROJECT_SOURCE_DIR}/src/cpu/convert.cpp)
   treadle_use_instruction_set(treadle_${isa}_probe ${isa})
+  treadle_compile_in_batches(treadle_${isa}_probe)
   target_link_libraries(treadle_vector_tests PRIVATE treadle_${isa}_probe)
 endforeach()
 add_test(NAME vectors COMMAND treadle_vector_tests)

@@ -2,7 +2,6 @@ find_package(GTest REQUIRED)
 
 add_library(treadle_trial STATIC
   arena.cpp attention.cpp call.cpp products.cpp rowwise.cpp tensors.cpp trial.cpp)
-treadle_compile_in_batches(treadle_trial)
 target_link_libraries(treadle_trial PUBLIC treadle)
 
 # It describes GPUs of its own, which takes the internal context. `make pack` leaves it behind.
@@ -11,6 +10,7 @@ target_link_libraries(treadle_random_calls PRIVATE treadle_trial treadle_setting
 add_test(NAME random_calls COMMAND treadle_random_calls)
 
 foreach(target treadle_trial treadle_random_calls)
+  treadle_compile_in_batches(${target})
   target_compile_options(${target} PRIVATE -O0)  # quicker to compile
 endforeach()
 
