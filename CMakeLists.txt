@@ -49,7 +49,7 @@ target_link_libraries(treadle_internal PUBLIC treadle_settings)
 
 function(treadle_sources)
   target_sources(treadle_internal PRIVATE ${ARGN})
-  treadle_compile_with_folder(portable ${ARGN})
+  treadle_compile_together(treadle_internal portable ${ARGN})
 endfunction()
 
 include(cmake/together.cmake)

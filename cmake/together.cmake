@@ -8,20 +8,8 @@ function(treadle_compile_together target batch)
   set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} PROPERTY UNITY_GROUP UnifiedSource_${batch})
 endfunction()
 
-# The library's host code has a batch of each kind for each folder directly under src.
-function(treadle_compile_with_folder kind)
-  file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
-  string(REGEX MATCH "[^/]+" folder ${path})
-  treadle_compile_together(treadle_internal ${folder}_${kind} ${ARGN})
-endfunction()
-
-# All files of a target, eight at a time.
-function(treadle_compile_in_batches target)
+# All files of a target.
+function(treadle_compile_as_one target)
   get_target_property(sources ${target} SOURCES)
-  set(index 0)
-  foreach(source IN LISTS sources)
-    math(EXPR batch "${index} / 8")
-    treadle_compile_together(${target} ${batch} ${source})
-    math(EXPR index "${index} + 1")
-  endforeach()
+  treadle_compile_together(${target} all ${sources})
 endfunction()

@@ -4,7 +4,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(treadle_native MODULE
   native/array.cpp native/call.cpp native/module.cpp
   native/attention.cpp native/hadamard.cpp native/products.cpp native/rowwise.cpp)
-treadle_compile_in_batches(treadle_native)
+treadle_compile_as_one(treadle_native)
 target_link_libraries(treadle_native PRIVATE treadle Python::Module)
 target_compile_definitions(treadle_native PRIVATE Py_LIMITED_API=0x030B0000)
 set_target_properties(treadle_native PROPERTIES

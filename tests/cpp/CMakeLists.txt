@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 # Tests of the library's internals.
 file(GLOB internal_tests CONFIGURE_DEPENDS internal/*_test.cpp)
 add_executable(treadle_internal_tests ${internal_tests})
-treadle_compile_in_batches(treadle_internal_tests)
+treadle_compile_as_one(treadle_internal_tests)
 target_link_libraries(treadle_internal_tests PRIVATE
   "$<LINK_LIBRARY:WHOLE_ARCHIVE,treadle_internal>" GTest::gmock_main)
 target_compile_options(treadle_internal_tests PRIVATE $<$<CONFIG:Release>:-O1>)  # quicker to compile
@@ -14,12 +14,12 @@ add_test(NAME internal COMMAND treadle_internal_tests)
 # reason that cmake/cpu.cmake gives.
 add_executable(treadle_vector_tests vectors/vectors_test.cpp
   ${PROJECT_SOURCE_DIR}/src/core/device.cpp ${PROJECT_SOURCE_DIR}/src/cpu/device.cpp)
-treadle_compile_in_batches(treadle_vector_tests)
+treadle_compile_as_one(treadle_vector_tests)
 target_link_libraries(treadle_vector_tests PRIVATE treadle_settings GTest::gtest_main)
 foreach(isa IN LISTS TREADLE_CPU_SETS)
   add_library(treadle_${isa}_probe OBJECT vectors/probe.cpp ${PROJECT_SOURCE_DIR}/src/cpu/convert.cpp)
   treadle_use_instruction_set(treadle_${isa}_probe ${isa})
-  treadle_compile_in_batches(treadle_${isa}_probe)
+  treadle_compile_as_one(treadle_${isa}_probe)
   target_link_libraries(treadle_vector_tests PRIVATE treadle_${isa}_probe)
 endforeach()
 add_test(NAME vectors COMMAND treadle_vector_tests)
@@ -55,7 +55,7 @@ if(TREADLE_WITH_CUDA)
   target_include_directories(treadle_abi_tests SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(treadle_abi_tests PRIVATE ${TREADLE_CUDART} ${CMAKE_DL_LIBS})
 endif()
-treadle_compile_in_batches(treadle_abi_tests)
+treadle_compile_as_one(treadle_abi_tests)
 add_test(NAME abi COMMAND treadle_abi_tests)
 
 # The rest is about the library as it ships.

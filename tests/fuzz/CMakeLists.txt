@@ -10,7 +10,7 @@ target_link_libraries(treadle_random_calls PRIVATE treadle_trial treadle_setting
 add_test(NAME random_calls COMMAND treadle_random_calls)
 
 foreach(target treadle_trial treadle_random_calls)
-  treadle_compile_in_batches(${target})
+  treadle_compile_as_one(${target})
   target_compile_options(${target} PRIVATE -O0)  # quicker to compile
 endforeach()
 
