@@ -6,4 +6,5 @@ if(TREADLE_INSTALL AND LINUX)
     set_tests_properties(${way} PROPERTIES LABELS install
       ENVIRONMENT "CMAKE=${CMAKE_COMMAND};CC=${CMAKE_C_COMPILER};CXX=${CMAKE_CXX_COMPILER}")
   endforeach()
+  set_tests_properties(add_subdirectory PROPERTIES COST 100)  # the longest test starts first
 endif()

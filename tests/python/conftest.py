@@ -1,5 +1,6 @@
 """Markers, skips and guard checks for the whole suite. harness.py says how to write a test."""
 
+import gc
 import os
 
 # Workers that each start a thread for every core spend their time waiting for one another.
@@ -23,6 +24,17 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     config.addinivalue_line("markers", "huge: takes gigabytes of memory")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks' imports make a million lasting objects, which the collector need not scan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -1,8 +1,9 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <bitset>
 #include <random>
-#include <set>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -36,16 +37,16 @@ Tensor random_view(std::mt19937& random) {
   return view(between(-6, 6), shape, stride, between(0, 1) == 0 ? DType::float16 : DType::float32);
 }
 
-// Every byte of every element, repeats included.
-std::multiset<int64_t> bytes_of(const Tensor& tensor) {
-  std::multiset<int64_t> bytes;
+// The bytes of `memory` that some element holds.
+auto bytes_of(const Tensor& tensor) {
+  std::bitset<sizeof(memory)> bytes;
   for (int64_t element = 0; element < tensor.elements(); ++element) {
     int64_t at = tensor.data - memory.data();
     int64_t rest = element;
     for (int axis = 0; axis < tensor.rank; rest /= tensor.shape[axis++]) {
       at += rest % tensor.shape[axis] * tensor.stride[axis] * size_of(tensor.dtype);
     }
-    for (int byte = 0; byte < size_of(tensor.dtype); ++byte) bytes.insert(at + byte);
+    for (int byte = 0; byte < size_of(tensor.dtype); ++byte) bytes.set(at + byte);
   }
   return bytes;
 }
@@ -59,9 +60,8 @@ TEST(Overlap, AgreesWithBruteForce) {
     const Tensor first = random_view(random);
     const Tensor second = random_view(random);
     const auto bytes = bytes_of(first);
-    const bool shared =
-        std::ranges::any_of(bytes_of(second), [&](int64_t at) { return bytes.contains(at); });
-    const bool repeated = std::ranges::adjacent_find(bytes) != bytes.end();
+    const bool shared = (bytes & bytes_of(second)).any();
+    const bool repeated = std::cmp_less(bytes.count(), first.elements() * size_of(first.dtype));
     ASSERT_EQ(overlaps(first, second), shared) << "trial " << trial;
     ASSERT_EQ(overlaps_itself(first), repeated) << "trial " << trial;
     shared_count += shared ? 1 : 0;

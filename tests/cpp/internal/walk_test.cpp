@@ -90,13 +90,14 @@ TEST(Walk, MeetsEveryElementOnceHoweverAxesAreMergedAndSliced) {
     const auto views = random_views(random);
     const auto& [first, second] = views;
     const int64_t most = int64_t{4} << (trial % 10);
+    const Places expected = places_by_index(views);
     for (const auto last_axis : {LastAxis::anywhere, LastAxis::innermost, LastAxis::is_row}) {
       const Loops<2> loops = merge_axes(std::array{&first, &second}, last_axis);
       if (last_axis == LastAxis::is_row) {
         ASSERT_EQ(loops.columns(), first.sizes().back());
       }
       const int width = last_axis == LastAxis::anywhere ? 1 : 4;
-      ASSERT_EQ(places_by_walking(loops, width, most), places_by_index(views));
+      ASSERT_EQ(places_by_walking(loops, width, most), expected);
     }
   }
 }
