@@ -75,7 +75,7 @@ fuzz: .venv/has-build
 
 # clang-tidy cannot parse current CUDA, so .cu files are held to nvcc's warnings by WERROR=ON.
 # Its analyzer is kept shallow, or it would take longer than all other checks together.
-lint: .venv/has-build .venv/has-lint
+lint: .venv/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -107,9 +107,10 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Installs the checkout in place with one of its extras. The builds above supply its two libraries.
+# Installs the checkout in place with the build tools and one more of its extras. The builds above
+# supply its two libraries.
 .venv/has-%: pyproject.toml | $(BIN)/python
 	@echo "Installing treadle[$*] in .venv"
-	@$(BIN)/pip install --quiet --no-compile --editable '.[$*]' \
+	@$(BIN)/pip install --quiet --no-compile --editable '.[build,$*]' \
 	  $(addprefix --config-settings=,wheel.cmake=false wheel.py-api=py3 editable.mode=inplace)
-	@touch $@
+	@touch $@ .venv/has-build
