@@ -2,7 +2,7 @@
 #
 #   make run      benchmark the hardware present, then generate text with a patched model
 #   make test     run all C++ and Python tests; compiles the CUDA code wherever nvcc exists
-#   make sanitize run the CPU's C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make sanitize run the CPU's C++ and Python tests under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make fuzz     fuzz the C ABI under both, for ten minutes
 #   make lint     run clang-format, clang-tidy, ruff and mypy
 #   make format   reformat all code
@@ -15,6 +15,13 @@ WERROR ?= OFF
 CMAKE_ARGS ?=
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
 FUZZ_ARGS ?= -max_total_time=600
+
+# The sanitizers see the Python tests of the operations and the bindings, but not of what is built
+# on them. A test is skipped at its first array of more than SANITIZE_BYTES, unless that is empty.
+NOT_SANITIZED := bench* compat* decoder* distributed leaks loading manual *models reference* \
+  *torch* training transformers*
+SANITIZE_TESTS ?= tests/python $(NOT_SANITIZED:%=--ignore-glob='*/test_%.py')
+SANITIZE_BYTES ?= 65536
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -36,10 +43,19 @@ configure = $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=NOTICE \
   -DTREADLE_WERROR=$(WERROR) -DTREADLE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_ARGS)
 build = $(call configure,$(1),$(2)) && $(BIN)/cmake --build $(1) --parallel $(JOBS)
 
-# $(call sanitized,folder,whether it is for the fuzzer)
+# $(call sanitized,folder,further options)
 sanitized = CC=clang CXX=clang++ $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=NOTICE \
   -DCMAKE_BUILD_TYPE=None -DTREADLE_CUDA=OFF -DTREADLE_TESTS=ON -DTREADLE_SANITIZE=ON \
-  -DTREADLE_FUZZ=$(2) $(CMAKE_ARGS) && $(BIN)/cmake --build $(1) --parallel $(JOBS)
+  $(2) $(CMAKE_ARGS) && $(BIN)/cmake --build $(1) --parallel $(JOBS)
+
+# Its name depends on how clang was built.
+ASAN_RUNTIME = $(firstword $(wildcard $(foreach name,asan asan-$(shell uname -m), \
+  $(shell clang -print-file-name=libclang_rt.$(name).so))))
+
+# Python never frees much of its memory. Aborting makes pytest show the test that was running.
+SANITIZED_PYTHON = LD_PRELOAD=$(ASAN_RUNTIME) OPENBLAS_NUM_THREADS=1 \
+  ASAN_OPTIONS=detect_leaks=0:abort_on_error=1:allocator_may_return_null=1:quarantine_size_mb=32 \
+  PYTHONPATH=$(CURDIR)/build/sanitize/packages:$(CURDIR)/tests/sanitize $(BIN)/python
 
 .PHONY: run test sanitize fuzz lint format pack clean test-build
 .NOTPARALLEL:
@@ -63,12 +79,16 @@ sanitize fuzz: export OMP_WAIT_POLICY := passive
 
 # Three exhaustive tests of GPU schedules would take as long as all the others.
 sanitize: export GTEST_FILTER := -DecodingDivision.EveryRow*:HopperSchedule.CoversEveryScore*
-sanitize: .venv/has-build
-	$(call sanitized,build/sanitize,OFF)
+sanitize: export TREADLE_TEST_MAX_BYTES := $(SANITIZE_BYTES)
+sanitize: .venv/has-test
+	$(call sanitized,build/sanitize,-DTREADLE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
+	  -DTREADLE_FAST_KERNELS=$(if $(SANITIZE_BYTES),OFF,ON))
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error --parallel $(JOBS)
+	$(SANITIZED_PYTHON) -m pytest --capture=sys -m 'not gpu and not huge' tests/sanitize \
+	  $(SANITIZE_TESTS)
 
 fuzz: .venv/has-build
-	$(call sanitized,build/fuzz,ON) --target treadle_fuzzer
+	$(call sanitized,build/fuzz,-DTREADLE_FUZZ=ON) --target treadle_fuzzer
 	cd build/fuzz/tests/fuzz && mkdir -p corpus && \
 	  head -c 512000 /dev/urandom | split -a 3 -b 512 - corpus/random_ && \
 	  ./treadle_fuzzer -max_len=512 -len_control=0 -timeout=20 $(FUZZ_ARGS) corpus

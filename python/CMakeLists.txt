@@ -19,10 +19,18 @@ if(SKBUILD)
     target_link_options(treadle_native PRIVATE LINKER:--disable-new-dtags)
   endif()
   install(TARGETS treadle treadle_native LIBRARY DESTINATION treadle COMPONENT python)
-else()
-  # Completes the package in the checkout, from whichever build folder was built last.
-  add_custom_target(treadle_python ALL
-    COMMAND ${CMAKE_COMMAND} -E copy_if_different
-      $<TARGET_SONAME_FILE:treadle> $<TARGET_FILE:treadle_native> ${CMAKE_CURRENT_SOURCE_DIR}/treadle
-    DEPENDS treadle treadle_native)
+  return()
 endif()
+
+# Completes the package in the checkout, from whichever build folder was built last. A sanitized
+# module loads only where its runtime is preloaded, so it gets a package of its own.
+set(package ${CMAKE_CURRENT_SOURCE_DIR}/treadle)
+if(TREADLE_SANITIZE)
+  set(package ${PROJECT_BINARY_DIR}/packages/treadle)
+  set(copy_sources COMMAND ${CMAKE_COMMAND} -E rm -rf ${package}
+    COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/treadle ${package})
+endif()
+add_custom_target(treadle_python ALL ${copy_sources}
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different
+    $<TARGET_SONAME_FILE:treadle> $<TARGET_FILE:treadle_native> ${package}
+  DEPENDS treadle treadle_native)

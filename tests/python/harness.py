@@ -19,7 +19,9 @@ tests that take gigabytes.
 import ctypes
 import functools
 import math
+import os
 import re
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -36,6 +38,16 @@ _ALIGNMENT = 256
 _GUARD_BYTES = 1024
 _GUARD_VALUE = 0xA5
 
+_PROCESS = ctypes.CDLL(None)
+
+# `make sanitize` sets a limit, since its kernels are hundreds of times slower.
+_MAX_BYTES = float(os.environ.get("TREADLE_TEST_MAX_BYTES") or math.inf)
+
+
+def _skip_if_too_large(size):
+    if size > _MAX_BYTES:
+        pytest.skip(f"needs an array of more than {_MAX_BYTES:.0f} bytes")
+
 
 def sample(shape, dtype="float32", distribution="gaussian", *, seed=0):
     """A seeded NumPy array. Give each input of a call its own seed.
@@ -51,7 +63,9 @@ def sample(shape, dtype="float32", distribution="gaussian", *, seed=0):
         values[random.random(shape, dtype=np.float32) < 0.01] *= 20
     elif distribution != "gaussian":
         raise ValueError(f"{distribution!r} is not one of {DISTRIBUTIONS}")
-    return values.astype(dtype)
+    values = values.astype(dtype)
+    _skip_if_too_large(values.nbytes)
+    return values
 
 
 def ones(*shape, dtype="float32"):
@@ -87,6 +101,17 @@ def _memory_of(array):
         owner = link if isinstance(link, np.ndarray) else owner
     offset = array.ctypes.data - owner.ctypes.data if array.size else 0
     return owner.ravel("K").view(np.uint8), offset
+
+
+def _aligned_bytes(size):
+    """With no slack, so that AddressSanitizer reports the first byte beyond either end."""
+    _skip_if_too_large(size)
+    address = ctypes.c_void_p()
+    if _PROCESS.posix_memalign(ctypes.byref(address), *map(ctypes.c_size_t, (_ALIGNMENT, size))):
+        raise MemoryError
+    block = (ctypes.c_uint8 * size).from_address(address.value)
+    weakref.finalize(block, _PROCESS.free, address)
+    return np.frombuffer(block, np.uint8)
 
 
 class Device:
@@ -152,7 +177,8 @@ class Device:
         guards, self._guards = self._guards, []
         for buffer, is_guard, offset in guards:
             memory = self.get(buffer).reshape(-1, is_guard.size)
-            outputs, changed = np.nonzero(is_guard & (memory != _GUARD_VALUE))
+            written = np.flatnonzero(is_guard & (memory != _GUARD_VALUE))
+            outputs, changed = np.divmod(written, is_guard.size)
             assert changed.size == 0, (
                 f"{changed.size} bytes outside an output were written, "
                 f"the first at {changed[0] - offset} bytes from its start (output {outputs[0]})"
@@ -164,8 +190,7 @@ class Device:
         blocks.clear()
 
     def _upload(self, memory):
-        buffer = np.empty(memory.size + _ALIGNMENT, np.uint8)
-        buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :][: memory.size]
+        buffer = _aligned_bytes(memory.size)
         buffer[...] = memory
         return buffer
 

@@ -64,9 +64,7 @@ def written_parts(cache):
 def memory_behind(device, view):
     """All the bytes of its buffer, which `device.put` made."""
     if device is CPU:
-        owner = view.base
-        start = -owner.ctypes.data % 256
-        return owner[start : start + owner.size - 256]
+        return view.base
     whole = device.torch.empty(0, dtype=device.torch.uint8, device=view.device)
     return device.get(whole.set_(view.untyped_storage()))
 
