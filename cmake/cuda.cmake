@@ -59,25 +59,28 @@ if(UNIX)
     CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
 endif()
 
-function(treadle_add_gpu_code codes)
-  target_sources(treadle_internal PRIVATE ${ARGN})
-  set(host_sources ${ARGN})
+function(treadle_add_gpu_code kind codes)
+  cmake_parse_arguments(PARSE_ARGV 2 given "" BATCH "")
+  set(host_sources ${given_UNPARSED_ARGUMENTS})
+  set(kernels ${given_UNPARSED_ARGUMENTS})
   list(FILTER host_sources EXCLUDE REGEX "\\.cu$")
+  list(FILTER kernels INCLUDE REGEX "\\.cu$")
   treadle_compile_together(treadle_internal cuda ${host_sources})
-  list(FILTER ARGN INCLUDE REGEX "\\.cu$")
-  foreach(code IN LISTS codes)
-    string(REPLACE sm_ compute_ virtual ${code})
-    set_property(SOURCE ${ARGN} TARGET_DIRECTORY treadle_internal APPEND
-      PROPERTY COMPILE_OPTIONS -gencode=arch=${virtual},code=${code})
-  endforeach()
+  if(given_BATCH)
+    treadle_include_in_batch(${kind}_${given_BATCH} kernels)
+  endif()
+  target_sources(treadle_internal PRIVATE ${host_sources} ${kernels})
+  list(TRANSFORM codes REPLACE "(sm|compute)_(.+)" "-gencode=arch=compute_\\2,code=\\0")
+  set_property(SOURCE ${kernels} TARGET_DIRECTORY treadle_internal PROPERTY COMPILE_OPTIONS ${codes})
 endfunction()
 
-# Host code that needs the CUDA runtime, and kernels for every supported GPU.
+# Host code that needs the CUDA runtime, and kernels for every supported GPU. The .cu files of all
+# calls that say `BATCH name` are compiled as one.
 function(treadle_cuda_sources)
-  treadle_add_gpu_code("${TREADLE_GPU_CODE}" ${ARGN})
+  treadle_add_gpu_code(portable "${TREADLE_GPU_CODE}" ${ARGN})
 endfunction()
 
-# Kernels that use Hopper's own instructions.
+# Likewise, for kernels that use Hopper's own instructions.
 function(treadle_sm90_sources)
-  treadle_add_gpu_code(sm_90a ${ARGN})
+  treadle_add_gpu_code(sm90 sm_90a ${ARGN})
 endfunction()

@@ -13,3 +13,18 @@ function(treadle_compile_as_one target)
   get_target_property(sources ${target} SOURCES)
   treadle_compile_together(${target} all ${sources})
 endfunction()
+
+# Has a batch of the library include the .cu files that `variable` lists, and puts the batch's own
+# file there instead. CMake's unity builds know CUDA only from 3.31 on.
+function(treadle_include_in_batch batch variable)
+  set(file ${PROJECT_BINARY_DIR}/batches/${batch}.cu)
+  get_target_property(lines treadle_internal batch_${batch})
+  if(NOT lines)
+    file(GENERATE OUTPUT ${file} CONTENT "$<TARGET_PROPERTY:treadle_internal,batch_${batch}>")
+  endif()
+  foreach(source IN LISTS ${variable})
+    set_property(TARGET treadle_internal APPEND_STRING PROPERTY batch_${batch}
+      "#include \"${CMAKE_CURRENT_SOURCE_DIR}/${source}\"\n")
+  endforeach()
+  set(${variable} ${file} PARENT_SCOPE)
+endfunction()

@@ -1,3 +1,3 @@
 treadle_sources(api.cpp kernels.cpp)
-treadle_cuda_sources(cuda/append.cu)
+treadle_cuda_sources(BATCH rows cuda/append.cu)
 treadle_cpu_sources(cpu/append.cpp)

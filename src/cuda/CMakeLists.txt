@@ -1,1 +1,1 @@
-treadle_cuda_sources(blas.cpp code_version.cu context.cpp sm90/row_map.cpp)
+treadle_cuda_sources(BATCH rows blas.cpp code_version.cu context.cpp sm90/row_map.cpp)

@@ -9,8 +9,6 @@
 
 namespace treadle::cuda {
 
-using treadle::Fault;
-
 // `Device::code_version` of the current device.
 int code_version();
 

@@ -1,4 +1,6 @@
 treadle_sources(api.cpp kernels.cpp)
-treadle_cuda_sources(cuda/buffered.cu cuda/panels.cu cuda/shuffle.cu)
-treadle_sm90_sources(cuda/mma.cu)
+treadle_cuda_sources(BATCH products cuda/buffered.cu)
+treadle_cuda_sources(BATCH rows cuda/shuffle.cu)
+treadle_cuda_sources(cuda/panels.cu)
+treadle_sm90_sources(BATCH products cuda/mma.cu)
 treadle_cpu_sources(cpu/transform.cpp)

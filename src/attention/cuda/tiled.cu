@@ -41,7 +41,7 @@ struct Params {
   float sign;
   float magnitude;
 
-  cuda::Fault* fault;
+  Fault* fault;
 };
 
 // One row's softmax over the keys so far.

@@ -17,7 +17,7 @@ __global__ void open_bare_queue(Queue* queue) {
 // One block, with a thread for each entry.
 __global__ void __launch_bounds__(slot_threads)
     open_slotted_queue(Queue* queue, const __grid_constant__ Schedule schedule, int64_t capacity,
-                       cuda::Fault* fault) {
+                       Fault* fault) {
   using Scan = cub::BlockScan<int64_t, slot_threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan_memory;
   cuda::allow_next_kernel();

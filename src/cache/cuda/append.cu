@@ -38,7 +38,7 @@ struct Params {
   Share q, k, v;
   uint32_t first_token;
   cuda::Divisor length, page_size;
-  cuda::Fault* fault;
+  Fault* fault;
 };
 
 // What one thread serves.
@@ -67,7 +67,7 @@ __device__ __forceinline__ Task find_task(const Params& params, const Share& sha
 // Flags a position that the tables lack.
 __device__ __forceinline__ bool accept_position(const Params& params, int64_t position) {
   if (position >= 0 && position < params.problem.angles.rows) return true;
-  *params.fault = cuda::Fault::bad_positions;
+  *params.fault = Fault::bad_positions;
   return false;
 }
 
@@ -208,7 +208,7 @@ __device__ __forceinline__ void append(const Params& params, const Heads& heads,
                            heads.view.offset(task.token, task.head, task.first), channels.data());
 
   if (heads.pairs > 0 && !accept_position(params, position)) return;
-  if (slot >= problem.slots.capacity) *params.fault = cuda::Fault::bad_slots;
+  if (slot >= problem.slots.capacity) *params.fault = Fault::bad_slots;
   if (slot < 0 || slot >= problem.slots.capacity) return;
   if (task.first < 2 * heads.pairs) turn_keys<width>(problem, task, position, channels);
   store<width>(problem.dtype, cache, divide(static_cast<uint32_t>(slot), params.page_size), task,

@@ -1,2 +1,2 @@
 treadle_cuda_sources(plan.cpp)
-treadle_sm90_sources(thin.cu)
+treadle_sm90_sources(BATCH products thin.cu)

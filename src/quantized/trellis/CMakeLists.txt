@@ -1,2 +1,3 @@
 treadle_sources(plan.cpp)
-treadle_cuda_sources(expand.cu few_rows.cu)
+treadle_cuda_sources(BATCH weights expand.cu)
+treadle_cuda_sources(BATCH products few_rows.cu)

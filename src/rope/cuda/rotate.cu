@@ -20,7 +20,7 @@ struct TurnParams {
   Angles angles;
   bool interleaved;
   bool reversed;
-  cuda::Fault* fault;
+  Fault* fault;
   cuda::Walk<operand_count> walk;
 };
 
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(threads) turn_kernel(const __grid_constant__ T
   const Angles& angles = params.angles;
   const int64_t position = angles.position(at(token_operand));
   if (position < 0 || position >= angles.rows) {
-    *params.fault = cuda::Fault::bad_positions;
+    *params.fault = Fault::bad_positions;
     return;
   }
 

@@ -1,1 +1,2 @@
-treadle_cuda_sources(passes.cu tiled.cu)
+treadle_cuda_sources(BATCH backward passes.cu)
+treadle_cuda_sources(BATCH tiled tiled.cu)

@@ -1,1 +1,1 @@
-treadle_cuda_sources(plan.cpp plain.cu general.cu)
+treadle_cuda_sources(BATCH backward plan.cpp plain.cu general.cu)

@@ -1,2 +1,2 @@
 treadle_sources(plan.cpp)
-treadle_cuda_sources(kernel.cu)
+treadle_cuda_sources(BATCH weights kernel.cu)
