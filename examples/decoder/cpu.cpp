@@ -35,7 +35,6 @@ class Cpu final : public Device {
     }
     return std::exchange(unused_, unused_.subspan(bytes)).data();
   }
-  void clear(void* memory, size_t bytes) override { std::memset(memory, 0, bytes); }
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
   void wait() override {}
 

@@ -29,7 +29,6 @@ class Device {
 
   // Aligned to 256 bytes, and freed with the device.
   virtual std::byte* allocate(size_t bytes) = 0;
-  virtual void clear(void* memory, size_t bytes) = 0;
   virtual void copy(void* to, const void* from, size_t bytes) = 0;  // either may be the host's
   virtual void wait() = 0;
 

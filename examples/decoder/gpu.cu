@@ -10,16 +10,15 @@ namespace {
 
 constexpr int threads = 1024;
 
-// A block for each token.
+// A row of blocks for each token, and a thread for each byte.
 __global__ void __launch_bounds__(threads)
     embed_kernel(Sequence sequence, const std::byte* __restrict__ table, size_t row_bytes,
                  std::byte* __restrict__ rows) {
   const int position = *sequence.length - gridDim.x + blockIdx.x;
-  if (threadIdx.x == 0) sequence.positions[blockIdx.x] = position;
-  const std::byte* row = table + sequence.tokens[position] * row_bytes;
-  for (size_t i = threadIdx.x; i < row_bytes; i += threads) {
-    rows[blockIdx.x * row_bytes + i] = row[i];
-  }
+  const size_t byte = blockIdx.y * threads + threadIdx.x;
+  if (byte == 0) sequence.positions[blockIdx.x] = position;
+  if (byte >= row_bytes) return;
+  rows[blockIdx.x * row_bytes + byte] = table[sequence.tokens[position] * row_bytes + byte];
 }
 
 // One block. Its threads agree on the largest logit, and then on the first token that has it.
@@ -67,9 +66,6 @@ class Gpu final : public Device {
     check(cudaMalloc(&allocations_.emplace_back(), bytes), "allocate GPU memory");
     return static_cast<std::byte*>(allocations_.back());
   }
-  void clear(void* memory, size_t bytes) override {
-    check(cudaMemsetAsync(memory, 0, bytes, stream_), "clear GPU memory");
-  }
   void copy(void* to, const void* from, size_t bytes) override {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy GPU memory");
   }
@@ -77,7 +73,8 @@ class Gpu final : public Device {
 
   void embed(Sequence sequence, int count, const std::byte* table, size_t row_bytes,
              std::byte* rows) override {
-    embed_kernel<<<count, threads, 0, stream_>>>(sequence, table, row_bytes, rows);
+    const dim3 blocks(count, (row_bytes + threads - 1) / threads);
+    embed_kernel<<<blocks, threads, 0, stream_>>>(sequence, table, row_bytes, rows);
     check(cudaGetLastError(), "embed tokens");
   }
 

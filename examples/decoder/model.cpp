@@ -119,8 +119,8 @@ Model::State Model::start(std::span<const int32_t> prompt, int64_t capacity) {
           .logits = allocate<float>(device_, config_.vocabulary)};
 }
 
-// From the embeddings of `count` tokens, in x, to the last one's logits. Each operation goes to
-// `call` with its arguments, to be planned or run.
+// From the embeddings of `count` tokens, in the residual, to the last one's logits. Each operation
+// goes to `call` with its arguments, to be planned or run.
 template <class Call>
 void Model::forward(const State& state, int64_t count, const Call& call) const {
   using namespace treadle;
@@ -155,7 +155,13 @@ void Model::forward(const State& state, int64_t count, const Call& call) const {
     const Layer& layer = layers_[index];
     const State::Cache& cache = state.caches[index];
 
-    add_and_normalise(layer.attention_norm);
+    if (index == 0) {
+      call(rms_norm,
+           RmsNormArgs{
+               .x = residual, .weight = layer.attention_norm, .out = x, .eps = config_.norm_eps});
+    } else {
+      add_and_normalise(layer.attention_norm);
+    }
     call(linear, LinearArgs{.x = x, .weight = layer.qkv, .out = qkv});
     call(cache_append, CacheAppendArgs{.k = k,
                                        .v = v,
@@ -190,8 +196,7 @@ void Model::forward(const State& state, int64_t count, const Call& call) const {
 // Takes in the sequence's last `count` tokens, and appends one.
 void Model::step(const State& state, int64_t count, const treadle::Launch& launch) {
   const auto* table = static_cast<const std::byte*>(embeddings_.view().data);
-  device_.clear(state.residual, bytes(count * config_.hidden));
-  device_.embed(state.sequence, count, table, bytes(config_.hidden), state.x);
+  device_.embed(state.sequence, count, table, bytes(config_.hidden), state.residual);
   forward(state, count,
           [&](auto operation, const auto& args) { operation(context_, args, launch); });
   device_.choose(state.sequence, state.logits, config_.vocabulary);
