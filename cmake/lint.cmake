@@ -33,3 +33,6 @@ if(TREADLE_WITH_CUDA)
     ${PROJECT_BINARY_DIR}/shared_headers.cpp)
   target_link_libraries(treadle_shared_headers PRIVATE treadle_settings)
 endif()
+
+# Batches are compiled from the build folder, where clang-tidy then looks for its settings.
+configure_file(tests/cpp/.clang-tidy tests/cpp/.clang-tidy COPYONLY)
