@@ -146,6 +146,8 @@ def linear_calls() -> Iterator[Call]:
     """Every count of row tiles, with sums that outlast a ring of stages or that blocks share."""
     for rows, outputs, depth in (
         (1, 40, 4160),
+        (1, 37, 1096),
+        (1, 1, 520),
         (7, 136, 576),
         (13, 72, 200),
         (29, 40, 1088),
@@ -157,7 +159,7 @@ def linear_calls() -> Iterator[Call]:
         halves = weight[:outputs], weight[outputs:]
         yield "linear", [x, halves[0]], {}
         yield "gated_linear", [x, *halves], {}
-        if rows in (7, 136):
+        if rows in (1, 7, 136):
             wide = x.astype(np.float32)
             yield "linear", [x, halves[0], normal(outputs)], {"out_dtype": "float32"}
             yield "linear", [wide, halves[0]], {}

@@ -12,6 +12,7 @@ TREADLE_DECLARE_CPU_ROWS(packed)
 KernelTable<Problem> kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
+      &sm80_one_row,
       &sm80_few_rows,
       &sm90_thin,
       &cublaslt,
@@ -29,6 +30,7 @@ KernelTable<Problem> kernels() {
 KernelTable<Problem> gated_kernels() {
   static constexpr std::array table{
 #ifdef TREADLE_WITH_CUDA
+      &sm80_one_row,
       &sm80_few_rows,
       &sm90_thin,
       &sm90_narrow,

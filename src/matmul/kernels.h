@@ -11,6 +11,7 @@ KernelTable<Problem> kernels();
 KernelTable<Problem> gated_kernels();
 
 // Their rows in a CUDA build.
+extern const Kernel<Problem> sm80_one_row;
 extern const Kernel<Problem> sm80_few_rows;
 extern const Kernel<Problem> sm90_thin;
 extern const Kernel<Problem> cublaslt;

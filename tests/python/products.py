@@ -18,6 +18,11 @@ def is_specialist(kernel):
     return not (is_general(kernel) or kernel == "cublaslt" or kernel.startswith("few_rows"))
 
 
+def rows_for(kernel, rows):
+    """`rows`, unless the kernel takes only one."""
+    return 1 if kernel == "sm80_one_row" else rows
+
+
 def integers(shape, dtype, seed):
     """Values from -1 to 1, in aligned rows with NaN between them."""
     values = np.random.default_rng(seed).integers(-1, 2, shape).astype(np.float32).astype(dtype)
@@ -31,12 +36,13 @@ def project(x, weight):
 class Draw:
     """The parts of one call. Most calls are dense and aligned, as the fast kernels need."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, kernel=None):
         self._random = np.random.default_rng(seed)
         self.is_tidy = self.chance(0.7)
-        self.rows = self.pick(
+        rows = self.pick(
             1, 1, 2, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 270
         )
+        self.rows = rows_for(kernel, rows)
         self.columns = self.pick(16, 24, 56, 64, 72, 128, 136, 264, 520)
         self.depth = self.pick(8, 64, 72, 128, 256, 520, 1024, 2056, 4096, 6152)
         if self.chance(0.3):

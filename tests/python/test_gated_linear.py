@@ -19,7 +19,7 @@ from harness import (
     sample,
 )
 from layouts import transposed
-from products import Draw, is_general
+from products import Draw, is_general, rows_for
 from treadle import reference
 
 each_gated_kernel = each_kernel("gated_linear")
@@ -55,8 +55,8 @@ def layer(outer, columns, depth, dtype):
     return sample((*outer, depth), dtype, seed=1), both.astype(dtype)
 
 
-def seeded_call(seed):
-    draw = Draw(seed)
+def seeded_call(seed, kernel=None):
+    draw = Draw(seed, kernel)
     x = draw.stored(draw.values((draw.rows, draw.depth), draw.a_dtype))
     if draw.rows % 2 == 0 and draw.chance(0.3):
         x = x.reshape(2, -1, draw.depth).swapaxes(0, 1)
@@ -68,7 +68,7 @@ def seeded_call(seed):
 
 @each_gated_kernel
 def test_seeded_calls(device, kernel):
-    calls = map(seeded_call, range(120))
+    calls = (seeded_call(seed, kernel) for seed in range(120))
     assert sum(check(device, kernel, *arrays, **options) for arrays, options in calls) >= 8
 
 
@@ -76,14 +76,14 @@ def test_seeded_calls(device, kernel):
 @pytest.mark.parametrize("cut", CUTS)
 def test_weight_layouts(device, kernel, cut):
     for rows, columns in [(3, 72), (3, 37), (70, 136), (40, 1)]:
-        x, both = layer((rows,), columns, 128, "bfloat16")
+        x, both = layer((rows_for(kernel, rows),), columns, 128, "bfloat16")
         check(device, kernel, x, *CUTS[cut](both))
 
 
 @each_gated_kernel
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 def test_activations(device, kernel, activation):
-    x, both = layer((8,), 136, 256, "float16")
+    x, both = layer((rows_for(kernel, 8),), 136, 256, "float16")
     constants = {"alpha": 1.25, "limit": 1.5} if activation == "swiglu_oai" else {}
     check(device, kernel, x, *CUTS["halves"](both), activation=activation, **constants)
 
@@ -109,15 +109,16 @@ def test_empty_tensors(device, rows, columns, depth):
 
 @each_gated_kernel
 def test_nan_stays_in_its_row_and_column(device, kernel):
-    x, both = layer((5,), 40, 64, "bfloat16")
-    x[1, 63] = both[7, 0] = both[40 + 9, 5] = np.nan
+    x, both = layer((rows_for(kernel, 5),), 40, 64, "bfloat16")
+    x[1:2, 63] = both[7, 0] = both[40 + 9, 5] = np.nan
     check(device, kernel, x, *CUTS["halves"](both))
 
 
 @each_kernel("gated_linear", [CUDA])
 def test_follows_the_current_stream(device, kernel):
-    x, w_gate, w_up = device.put(*(np.ones((n, 64), np.float16) for n in (8, 64, 64)))
-    out = device.output((8, 64), "float16")
+    rows = rows_for(kernel, 8)
+    x, w_gate, w_up = device.put(*(np.ones((n, 64), np.float16) for n in (rows, 64, 64)))
+    out = device.output((rows, 64), "float16")
     call = functools.partial(
         treadle.gated_linear, x, w_gate, w_up, activation="relu", out=out, kernel=kernel
     )

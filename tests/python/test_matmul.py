@@ -24,7 +24,7 @@ from harness import (
     sample,
 )
 from layouts import stored, transposed, vast
-from products import Draw, is_general, is_specialist
+from products import Draw, is_general, is_specialist, rows_for
 from treadle import reference
 
 each_matmul_kernel = each_kernel("matmul")
@@ -95,7 +95,7 @@ def test_sizes_around_the_tiles(device, kernel, dtype, b_layout):
 @each_dtype
 @each_distribution
 def test_distributions(device, kernel, dtype, distribution):
-    a, b = operands((4, 1024), (1024, 96), dtype, distribution)
+    a, b = operands((rows_for(kernel, 4), 1024), (1024, 96), dtype, distribution)
     check_plain(device, kernel, a, transposed(b), sample(96, dtype, distribution, seed=3))
 
 
@@ -190,9 +190,9 @@ def test_any_shapes_repeats_and_strides(device, kernel):
     assert all(served) if is_general(kernel) else sum(served) >= 20 or is_specialist(kernel)
 
 
-def seeded_call(seed):
+def seeded_call(seed, kernel=None):
     """The arguments and the options of `check`."""
-    draw = Draw(seed)
+    draw = Draw(seed, kernel)
     is_small = draw.rows * draw.columns * draw.depth < 2**21
     batches = [((3,), (3,)), ((4,), (2,)), ((2, 2, 2), (2, 2, 1)), ((1,), (3,)), ((2, 2), ())]
     a_batch, b_batch = draw.pick(*batches) if is_small and draw.chance(0.5) else ((), ())
@@ -215,7 +215,7 @@ def seeded_call(seed):
 
 @each_matmul_kernel
 def test_seeded_calls(device, kernel):
-    calls = map(seeded_call, range(160))
+    calls = (seeded_call(seed, kernel) for seed in range(160))
     served = [check(device, kernel, *arrays, **options) for arrays, options in calls]
     assert all(served) if is_general(kernel) else sum(served) >= 10
 
@@ -441,7 +441,7 @@ def test_a_float32_operand_keeps_its_range_and_digits(device, kernel, dtype, row
 @each_matmul_kernel
 @each_half_dtype
 def test_narrow_rounds_to_nearest(device, kernel, dtype):
-    wide, identity = sample((8, 128)), np.eye(128).astype(dtype)
+    wide, identity = sample((rows_for(kernel, 8), 128)), np.eye(128).astype(dtype)
     for a, b, wanted in [(wide, identity.T, wide), (identity, wide.T, wide.T)]:
         out = result_of(device, kernel, a, b, wanted.shape, "float32", precision="narrow")
         assert_equal(out, wanted.astype(dtype))

@@ -13,6 +13,7 @@ from harness import (
     on_gpu,
     sample,
 )
+from products import rows_for
 from programs import output_of
 
 SIZE = 2048
@@ -20,7 +21,9 @@ SIZE = 2048
 
 @on_gpu
 @pytest.mark.parametrize("operation", ["linear", "gated_linear"])
-@pytest.mark.parametrize(("rows", "dtype"), [(3, "float16"), (24, "float32"), (200, "float16")])
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(1, "float16"), (3, "float16"), (24, "float32"), (200, "float16")]
+)
 def test_each_call_sees_the_result_of_the_last(device, operation, rows, dtype):
     """A kernel may start before the one ahead of it has ended."""
     first, weight = device.put(
@@ -48,15 +51,16 @@ def test_a_narrow_layer_with_an_epilogue_is_not_left_to_one_block(device):
         sample((8,)).astype("float32"),
     )
     explanation = treadle.explain("linear", x, weight, bias)
-    if explanation.refusals["sm80_few_rows"] is not None:
+    if explanation.refusals["sm80_one_row"] is not None:
         pytest.skip("this GPU runs the code for Turing")
-    assert explanation.kernel == "sm80_few_rows"
+    assert explanation.kernel == "sm80_one_row"
 
 
 @each_kernel("matmul", [CUDA])
 def test_follows_the_current_stream(device, kernel):
-    a, b = device.put(np.ones((8, 64), np.float16), np.zeros((64, 64), np.float16).T)
-    out = device.output((8, 64), "float16")
+    rows = rows_for(kernel, 8)
+    a, b = device.put(np.ones((rows, 64), np.float16), np.zeros((64, 64), np.float16).T)
+    out = device.output((rows, 64), "float16")
     activation = "relu" if kernel == "cuda_staged" else None
     call = functools.partial(treadle.matmul, a, b, activation=activation, out=out, kernel=kernel)
     assert_follows_the_current_stream(device, call, b, out, 64)

@@ -1,2 +1,2 @@
 treadle_sources(plan.cpp)
-treadle_cuda_sources(BATCH products kernel.cu)
+treadle_cuda_sources(BATCH streaming kernel.cu one_row.cu)

@@ -1,9 +1,7 @@
 // Products with up to 16 rows, which take as long as reading the weights does.
-#include <algorithm>
-
 #include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/shared_memory.h"
+#include "cuda/streaming.cuh"
 #include "matmul/cuda/few_rows/warp.cuh"
 #include "matmul/cuda/finish.cuh"
 #include "matmul/kernels.h"
@@ -94,27 +92,15 @@ template <class Weight>
 constexpr Entry entries[] = {few_rows_kernel<Weight, Weight, 1>, few_rows_kernel<Weight, Weight, 2>,
                              few_rows_kernel<Weight, float, 1>, few_rows_kernel<Weight, float, 2>};
 
-// Loads in flight take room in the L1, so the kernel asks for no more shared memory than it needs.
-// Otherwise, when it starts early, it inherits the small L1 of the kernel before it.
-void load(Entry entry) {
-  cuda::load_kernel(entry);
-  cudaFuncAttributes attributes{};
-  cuda::check_status(cudaFuncGetAttributes(&attributes, entry), "load a kernel");
-  const int bytes =
-      blocks_per_sm * (static_cast<int>(attributes.sharedSizeBytes) + cuda::reserved_shared_bytes);
-  const int percent = std::min(100, ceil_div(100 * bytes, cuda::shared_bytes_per_sm()));
-  cuda::check_status(
-      cudaFuncSetAttribute(entry, cudaFuncAttributePreferredSharedMemoryCarveout, percent),
-      "load a kernel");
-}
-
 void prepare() {
-  for (const Entry entry : entries<cuda::Float16>) load(entry);
-  for (const Entry entry : entries<cuda::BFloat16>) load(entry);
+  for (const Entry entry : entries<cuda::Float16>)
+    cuda::load_streaming_kernel(entry, blocks_per_sm);
+  for (const Entry entry : entries<cuda::BFloat16>)
+    cuda::load_streaming_kernel(entry, blocks_per_sm);
 }
 
 void run(const Problem& problem, const Launch& launch) {
-  const Plan plan(problem);
+  const Plan plan = Plan::of_few_rows(problem);
   const Product& product = plan.problem.first;
   const auto& own =
       product.b.dtype == DType::float16 ? entries<cuda::Float16> : entries<cuda::BFloat16>;
@@ -128,15 +114,15 @@ void run(const Problem& problem, const Launch& launch) {
 }
 
 bool suits(const Problem& problem, const Device& device) {
-  const Plan plan(problem);
+  const Plan plan = Plan::of_few_rows(problem);
   if (sm90_thin.refusal(problem, device) == nullptr && sm90_thin.suits(problem, device)) {
-    // A model's steps are quicker if all their products take one kernel.
     if (plan.problem.first.rows == 1)
       return 8 * plan.blocks() >= 7 * int64_t{device.multiprocessors};
     return plan.groups() == 1 && plan.blocks() > blocks_per_sm * device.multiprocessors;
   }
   const bool rounds = problem.first.precision != Precision::exact;  // and so has faster kernels
-  return fills(plan, device) && (plan.problem.first.rows <= launch_rows || !rounds);
+  return fills(plan, ceil_div(device.multiprocessors, 2)) &&
+         (plan.problem.first.rows <= launch_rows || !rounds);
 }
 
 }  // namespace
@@ -144,7 +130,7 @@ bool suits(const Problem& problem, const Device& device) {
 
 constinit const Kernel<Problem> sm80_few_rows{.name = "sm80_few_rows",
                                               .target = Target::cuda,
-                                              .refuse = streaming::refuse,
+                                              .refuse = streaming::refuse_few_rows,
                                               .suits = streaming::suits,
                                               .prepare = streaming::prepare,
                                               .run = streaming::run};

@@ -18,37 +18,24 @@ Problem oriented(const Problem& problem) {
   return is_better && !product.is_gated ? problem.transposed() : problem;
 }
 
-}  // namespace
-
-Plan::Plan(const Problem& given) : problem(oriented(given)) {
-  const int64_t steps = std::clamp<int64_t>(problem.first.depth / step_depth, 1, warps);
-  log_splits = static_cast<int>(std::bit_width(static_cast<unsigned>(steps))) - 1;
-  const int tiles = tiles_of(size_of(problem.first.a.dtype), groups());
-  log_warp_columns =
-      std::countr_zero(static_cast<unsigned>(tiles * tile_lines / problem.first.projections()));
-  product_blocks = ceil_div(problem.first.columns, 1 << log_block_columns());
+// Up to `warps`.
+unsigned steps_of(int64_t count) {
+  return static_cast<unsigned>(std::clamp<int64_t>(count, 1, warps));
 }
 
-Plan Plan::slice(int64_t first) const {
-  Plan plan = *this;
-  Product& product = plan.problem.first;
-  product.rows = std::min<int64_t>(product.rows - first, launch_rows);
-  for (Matrix* matrix : {&product.a, &product.out, &product.epilogue.bias}) {
-    *matrix = matrix->shifted(matrix->offset(first, 0));
-  }
+Plan share_out(const Problem& problem, int warp_lines, unsigned splits) {
+  const auto columns = static_cast<unsigned>(warp_lines / problem.first.projections());
+  Plan plan{.problem = problem,
+            .log_warp_columns = std::countr_zero(columns),
+            .log_splits = std::countr_zero(splits)};
+  plan.product_blocks = ceil_div(problem.first.columns, 1 << plan.log_block_columns());
   return plan;
 }
 
-const char* refuse(const Problem& problem, const Device& device) {
+const char* refuse_layout(const Plan& plan, const Device& device) {
   if (device.code_version < 80) return "needs code for sm_80 or later";
-  const Plan plan(problem);
   const Product& product = plan.problem.first;
   const Batch& batch = plan.problem.batch;
-  const int most_rows = launch_rows * (product.is_mixed() ? most_mixed_launches : 1);
-  if (product.rows > most_rows || product.b.dtype == DType::float32) {
-    return "needs one operand of up to 16 rows or columns (64 in float32), and the other in 16 "
-           "bits";
-  }
   const auto holds_weights = [&](const Matrix& matrix) {
     return has_aligned_rows(matrix.transposed(), product.columns, batch, &Offsets::b);
   };
@@ -63,9 +50,55 @@ const char* refuse(const Problem& problem, const Device& device) {
   return nullptr;
 }
 
-bool fills(const Plan& plan, const Device& device) {
+}  // namespace
+
+// An idle warp costs less than a second trip to memory.
+Plan Plan::of_one_row(const Problem& given) {
+  const unsigned steps = steps_of(ceil_div(given.first.depth, one_row::step_depth));
+  return share_out(oriented(given), one_row::lines, std::bit_ceil(steps));
+}
+
+Plan Plan::of_few_rows(const Problem& given) {
+  const Problem problem = oriented(given);
+  const int tiles = tiles_of(size_of(problem.first.a.dtype), groups_of(problem.first.rows));
+  return share_out(problem, tiles * tile_lines,
+                   std::bit_floor(steps_of(problem.first.depth / step_depth)));
+}
+
+Plan Plan::slice(int64_t first) const {
+  Plan plan = *this;
+  Product& product = plan.problem.first;
+  product.rows = std::min<int64_t>(product.rows - first, launch_rows);
+  for (Matrix* matrix : {&product.a, &product.out, &product.epilogue.bias}) {
+    *matrix = matrix->shifted(matrix->offset(first, 0));
+  }
+  return plan;
+}
+
+const char* refuse_one_row(const Problem& problem, const Device& device) {
+  const Plan plan = Plan::of_one_row(problem);
+  if (plan.problem.first.rows > 1 || plan.problem.first.b.dtype == DType::float32) {
+    return "needs one operand of one row or column, and the other in 16 bits";
+  }
+  if (plan.problem.batch.rank > 0) return "needs a single product";
+  if (plan.problem.first.columns > size_limit) return "needs up to 2^30 results";
+  return refuse_layout(plan, device);
+}
+
+const char* refuse_few_rows(const Problem& problem, const Device& device) {
+  const Plan plan = Plan::of_few_rows(problem);
+  const Product& product = plan.problem.first;
+  const int most_rows = launch_rows * (product.is_mixed() ? most_mixed_launches : 1);
+  if (product.rows > most_rows || product.b.dtype == DType::float32) {
+    return "needs one operand of up to 16 rows or columns (64 in float32), and the other in 16 "
+           "bits";
+  }
+  return refuse_layout(plan, device);
+}
+
+bool fills(const Plan& plan, int least_blocks) {
   constexpr int short_depth = 8 * warps * step_depth;
-  return plan.problem.first.depth <= short_depth || 2 * plan.blocks() >= device.multiprocessors;
+  return plan.problem.first.depth <= short_depth || plan.blocks() >= least_blocks;
 }
 
 }  // namespace treadle::matmul::streaming

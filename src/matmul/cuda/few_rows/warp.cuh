@@ -10,6 +10,7 @@
 #include "cuda/fragment.cuh"
 #include "cuda/instructions.cuh"
 #include "cuda/pack.cuh"
+#include "cuda/streaming.cuh"
 #include "matmul/cuda/few_rows/plan.h"
 
 namespace treadle::matmul::streaming {
@@ -59,17 +60,14 @@ class Warp {
     rounds_ = product.rounds(product.a);
   }
 
-  // Asks the L2 for the start of each line. From sm_90 on.
+  // Asks the L2 for the start of each line.
   __device__ __forceinline__ void prefetch() const {
-#if __CUDA_ARCH__ >= 900
     constexpr int prefetched_depth = 512;
     if (cuda::lane_in_quad() != 0 || depth_ == 0) return;
 #pragma unroll
     for (const Weight* line : lines_) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(line),
-                   "r"(min(prefetched_depth, depth_) * int{sizeof(Weight)}));
+      cuda::prefetch_chunks(line, min(prefetched_depth, depth_) * int{sizeof(Weight)});
     }
-#endif
   }
 
   __device__ __forceinline__ void step(int first) {
