@@ -159,7 +159,7 @@ def linear_calls() -> Iterator[Call]:
         halves = weight[:outputs], weight[outputs:]
         yield "linear", [x, halves[0]], {}
         yield "gated_linear", [x, *halves], {}
-        if rows in (1, 7, 136):
+        if rows in (1, 7, 29, 136):
             wide = x.astype(np.float32)
             yield "linear", [x, halves[0], normal(outputs)], {"out_dtype": "float32"}
             yield "linear", [wide, halves[0]], {}

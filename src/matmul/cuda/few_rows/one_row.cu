@@ -1,11 +1,13 @@
 // Products with one row, read as a copy would read them: in many small blocks, each of whose loads
 // takes 512 neighbouring bytes. One row leaves the tensor cores nothing to gain.
 #include <bit>
+#include <type_traits>
 
 #include "cuda/convert.cuh"
 #include "cuda/lane_sum.cuh"
 #include "cuda/pack.cuh"
 #include "cuda/streaming.cuh"
+#include "matmul/cuda/few_rows/inputs.cuh"
 #include "matmul/cuda/few_rows/plan.h"
 #include "matmul/cuda/finish.cuh"
 #include "matmul/kernels.h"
@@ -15,42 +17,28 @@ namespace streaming::one_row {
 namespace {
 
 constexpr int threads = warps * cuda::warp_size;
-constexpr int blocks_per_sm = 6;
-constexpr int lane_depth = 8;
 constexpr int load_depth = lane_depth * cuda::warp_size;
 constexpr int step_loads = step_depth / load_depth;
 
-// Every other line of weights: b's or up's under a gate, and otherwise b's even or odd ones. A
-// block lives for microseconds, so the host works out all that it can.
-struct Side {
-  const std::byte* data;
-  int64_t stride;  // in bytes
-  int last;
-};
-
-struct Params {
-  Plan plan;
-  Side sides[lines];
-};
+// As many as the registers allow.
+template <class Input>
+constexpr int blocks_per_sm = std::is_same_v<Input, float> ? 5 : 6;
 
 // A warp's product of the row with one line of each side. `Input` is a's type: the weights', or
 // float.
 template <class Weight, class Input>
 class Warp {
  public:
-  // Lines that do not exist repeat the last that does.
-  __device__ Warp(const Params& params, int place) {
-    const Product& product = params.plan.problem.first;
+  __device__ Warp(const Plan& plan, int pair) {
+    const Product& product = plan.problem.first;
     const int own_depth = lane_depth * lane();
 #pragma unroll
     for (int line = 0; line < lines; ++line) {
-      const Side& side = params.sides[line];
-      const std::byte* start = side.data + min(place, side.last) * side.stride;
-      lines_[line] = reinterpret_cast<const Weight*>(start) + own_depth;
+      lines_[line] = reinterpret_cast<const Weight*>(plan.sides[line].line(pair)) + own_depth;
     }
     row_ = reinterpret_cast<const Input*>(product.a.data) + own_depth;
     depth_ = static_cast<int>(product.depth) - own_depth;
-    rounds_ = product.rounds(product.a);
+    rounds_ = plan.rounds;
   }
 
   __device__ __forceinline__ void step(int first) {
@@ -63,22 +51,26 @@ class Warp {
         weights[load][line] = cuda::load_chunk_once(lines_[line] + place, place >= depth_);
       }
     }
-    __syncwarp();  // or ptxas puts some of those loads behind the first products
-
+    Inputs<Input> inputs[step_loads];
 #pragma unroll
     for (int load = 0; load < step_loads; ++load) {
       const int place = first + load * load_depth;
-      Inputs inputs{};
-      if (place < depth_) inputs = *reinterpret_cast<const Inputs*>(row_ + place);
-      if constexpr (std::is_same_v<Input, float>) {
-        if (rounds_) round(inputs);
-      }
+      inputs[load] = load_inputs(row_ + place, place >= depth_);
+    }
+    __syncwarp();  // or ptxas puts some of those loads behind the first products
+    if (rounds_) {
+#pragma unroll
+      for (Inputs<Input>& own : inputs) round_to<Weight>(own);
+    }
+
+#pragma unroll
+    for (int load = 0; load < step_loads; ++load) {
 #pragma unroll
       for (int at = 0; at < lane_depth; ++at) {
 #pragma unroll
         for (int line = 0; line < lines; ++line) {
           sums_[line] =
-              fmaf(std::bit_cast<Weights>(weights[load][line])[at], inputs[at], sums_[line]);
+              fmaf(std::bit_cast<Weights>(weights[load][line])[at], inputs[load][at], sums_[line]);
         }
       }
     }
@@ -95,14 +87,8 @@ class Warp {
 
  private:
   using Weights = cuda::Pack<Weight, lane_depth>;
-  using Inputs = cuda::Pack<Input, lane_depth>;
 
   __device__ __forceinline__ static int lane() { return threadIdx.x % cuda::warp_size; }
-
-  __device__ __forceinline__ static void round(cuda::Pack<float, lane_depth>& inputs) {
-#pragma unroll
-    for (float& input : inputs.words) input = static_cast<float>(static_cast<Weight>(input));
-  }
 
   const Weight* lines_[lines];
   const Input* row_;
@@ -127,21 +113,19 @@ __device__ __forceinline__ void finish(const Plan& plan, const float (&sums)[war
     sum[0] += sums[first_warp + split][line];
     up[0] += sums[first_warp + split][line | 1];
   }
-  if (!product.epilogue.is_plain()) finish_run(product, 0, column, sum, up);
+  if (!plan.is_plain) finish_run(product, 0, column, sum, up);
   cuda::write_floats<1>(product.out.dtype, product.out.data, product.out.offset(0, column), sum);
 }
 
 template <class Weight, class Input>
-__global__ void __launch_bounds__(threads, blocks_per_sm)
-    one_row_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(threads, cuda::compiled_version >= 80 ? blocks_per_sm<Input> : 1)
+    one_row_kernel(const __grid_constant__ Plan plan) {
 #if __CUDA_ARCH__ >= 800
   __shared__ float sums[warps][lines];
-  const Plan& plan = params.plan;
   const int index = cuda::uniform(threadIdx.x / cuda::warp_size);
   const int stride = step_depth << plan.log_splits;
   const int own_depth = index * step_depth & (stride - 1);
-  const int team = (blockIdx.x << (log_warps - plan.log_splits)) + (index >> plan.log_splits);
-  Warp<Weight, Input> warp(params, team);
+  Warp<Weight, Input> warp(plan, plan.team_of(blockIdx.x, index));
   cuda::wait_for_previous_kernel();
 #pragma unroll 1
   for (int first = own_depth; first < static_cast<int>(plan.problem.first.depth); first += stride) {
@@ -154,25 +138,21 @@ __global__ void __launch_bounds__(threads, blocks_per_sm)
 #endif
 }
 
-using Entry = void (*)(Params);
+using Entry = void (*)(Plan);
 
 // For a's of the weights' type and of float.
 template <class Weight>
 constexpr Entry entries[] = {one_row_kernel<Weight, Weight>, one_row_kernel<Weight, float>};
 
-void prepare() {
-  for (const Entry entry : entries<cuda::Float16>)
-    cuda::load_streaming_kernel(entry, blocks_per_sm);
-  for (const Entry entry : entries<cuda::BFloat16>)
-    cuda::load_streaming_kernel(entry, blocks_per_sm);
+template <class Weight>
+void load_entries() {
+  cuda::load_streaming_kernel(entries<Weight>[0], blocks_per_sm<Weight>);
+  cuda::load_streaming_kernel(entries<Weight>[1], blocks_per_sm<float>);
 }
 
-Side side_of(const Product& product, int parity) {
-  const Matrix& matrix = parity == 1 && product.is_gated ? product.up : product.b;
-  const int64_t stride = matrix.column_stride * size_of(matrix.dtype);
-  const int last = static_cast<int>(product.columns) - 1;
-  if (product.is_gated || last == 0) return {matrix.data, stride, last};
-  return {matrix.data + parity * stride, 2 * stride, (last - parity) / 2};
+void prepare() {
+  load_entries<cuda::Float16>();
+  load_entries<cuda::BFloat16>();
 }
 
 void run(const Problem& problem, const Launch& launch) {
@@ -180,17 +160,16 @@ void run(const Problem& problem, const Launch& launch) {
   const Product& product = plan.problem.first;
   const auto& own =
       product.b.dtype == DType::float16 ? entries<cuda::Float16> : entries<cuda::BFloat16>;
-  const Params params{.plan = plan, .sides = {side_of(product, 0), side_of(product, 1)}};
   cuda::launch_kernel(
       own[product.is_mixed() ? 1 : 0],
       {.blocks = static_cast<unsigned>(plan.blocks()), .threads = threads, .starts_early = true},
-      launch, params);
+      launch, plan);
 }
 
 // Shorter lines would leave lanes idle.
 bool suits(const Problem& problem, const Device& device) {
   const Plan plan = Plan::of_one_row(problem);
-  return plan.problem.first.depth >= step_depth && fills(plan, 2 * device.multiprocessors);
+  return plan.problem.first.depth >= step_depth && fills(plan, device);
 }
 
 }  // namespace

@@ -23,9 +23,20 @@ unsigned steps_of(int64_t count) {
   return static_cast<unsigned>(std::clamp<int64_t>(count, 1, warps));
 }
 
+Side side_of(const Product& product, unsigned parity) {
+  const Matrix& matrix = parity == 1 && product.is_gated ? product.up : product.b;
+  const int64_t stride = matrix.column_stride * size_of(matrix.dtype);
+  const auto last = static_cast<unsigned>(std::clamp<int64_t>(product.columns - 1, 0, size_limit));
+  if (product.is_gated || last == 0) return {matrix.data, stride, last};
+  return {matrix.data + parity * stride, 2 * stride, (last - parity) / 2};
+}
+
 Plan share_out(const Problem& problem, int warp_lines, unsigned splits) {
   const auto columns = static_cast<unsigned>(warp_lines / problem.first.projections());
   Plan plan{.problem = problem,
+            .sides = {side_of(problem.first, 0), side_of(problem.first, 1)},
+            .is_plain = problem.first.epilogue.is_plain(),
+            .rounds = problem.first.rounds(problem.first.a),
             .log_warp_columns = std::countr_zero(columns),
             .log_splits = std::countr_zero(splits)};
   plan.product_blocks = ceil_div(problem.first.columns, 1 << plan.log_block_columns());
@@ -44,8 +55,8 @@ const char* refuse_layout(const Plan& plan, const Device& device) {
       (product.is_gated && !holds_weights(product.up))) {
     return "needs operands that are dense along K, in whole, aligned 16-byte chunks";
   }
-  if (product.depth > size_limit || plan.blocks() > size_limit) {
-    return "needs a K, and a number of tiles, of up to 2^30";
+  if (std::max({product.depth, product.columns, plan.blocks()}) > size_limit) {
+    return "needs an N, a K and a number of tiles of up to 2^30";
   }
   return nullptr;
 }
@@ -60,9 +71,9 @@ Plan Plan::of_one_row(const Problem& given) {
 
 Plan Plan::of_few_rows(const Problem& given) {
   const Problem problem = oriented(given);
-  const int tiles = tiles_of(size_of(problem.first.a.dtype), groups_of(problem.first.rows));
-  return share_out(problem, tiles * tile_lines,
-                   std::bit_floor(steps_of(problem.first.depth / step_depth)));
+  const Step step = step_of(problem.first);
+  return share_out(problem, step.tiles * tile_lines,
+                   std::bit_floor(steps_of(problem.first.depth / step.depth)));
 }
 
 Plan Plan::slice(int64_t first) const {
@@ -81,7 +92,6 @@ const char* refuse_one_row(const Problem& problem, const Device& device) {
     return "needs one operand of one row or column, and the other in 16 bits";
   }
   if (plan.problem.batch.rank > 0) return "needs a single product";
-  if (plan.problem.first.columns > size_limit) return "needs up to 2^30 results";
   return refuse_layout(plan, device);
 }
 
@@ -96,9 +106,9 @@ const char* refuse_few_rows(const Problem& problem, const Device& device) {
   return refuse_layout(plan, device);
 }
 
-bool fills(const Plan& plan, int least_blocks) {
-  constexpr int short_depth = 8 * warps * step_depth;
-  return plan.problem.first.depth <= short_depth || plan.blocks() >= least_blocks;
+bool fills(const Plan& plan, const Device& device) {
+  constexpr int short_depth = 8192;
+  return plan.problem.first.depth <= short_depth || 2 * plan.blocks() >= device.multiprocessors;
 }
 
 }  // namespace treadle::matmul::streaming
