@@ -140,6 +140,7 @@ def matmul_calls() -> Iterator[Call]:
         yield "matmul", [normal(8, queries, 264), cache], {}
     many = [normal(140, 72, 64), normal(140, 24, 64).swapaxes(1, 2)]  # more tiles than blocks
     yield "matmul", many, {}
+    yield "matmul", [normal(21, 520), normal(520, 1)], {}  # one column
 
 
 def linear_calls() -> Iterator[Call]:
